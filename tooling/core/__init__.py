@@ -1,0 +1,1 @@
+"""Pure decisions and formats. Nothing here imports Django or touches the network."""

@@ -1,0 +1,61 @@
+"""Why a request was turned down, and why an attempt to run a tool gave no result."""
+
+
+class Problem(Exception):
+    """A request that cannot be carried out. Its text is safe to show to whoever asked."""
+
+    status = 422
+
+
+class Unauthenticated(Problem):
+    status = 401
+
+
+class Forbidden(Problem):
+    status = 403
+
+
+class NotFound(Problem):
+    status = 404
+
+
+class Conflict(Problem):
+    status = 409
+
+
+class TooLarge(Problem):
+    status = 413
+
+
+class Unavailable(Problem):
+    """Past capacity, or the ledger cannot be written. Nothing ran, so trying again is safe."""
+
+    status = 503
+
+
+class Failure(Exception):
+    """An attempt that ended without a tool result. Its text is safe to show to a model."""
+
+    def __init__(self, message: str, code: str = "upstream_error") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class NotSent(Failure):
+    """The request provably never left, so nothing happened upstream."""
+
+
+class SignInNeeded(NotSent):
+    """The upstream's OAuth grant is missing or has lapsed."""
+
+
+class Rejected(Failure):
+    """The upstream answered, and its answer was an error: JSON-RPC's own, or an HTTP 4xx."""
+
+    def __init__(self, message: str, code: str = "upstream_error", rpc: dict[str, object] | None = None) -> None:
+        super().__init__(message, code)
+        self.rpc = rpc
+
+
+class NoAnswer(Failure):
+    """The request may have run: a time-out, a crash, a lost reply, a 5xx or an oversized result."""

@@ -1,0 +1,48 @@
+"""JSON as text that any database and socket will take, whatever an agent or an upstream put in it.
+
+The standard library is used because faster parsers round large integers or reject lone surrogates.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+Json = dict[str, Any]
+
+_plain = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_sorted = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def encode(value: Any) -> bytes:
+    """UTF-8 JSON in the value's own key order. NaN and the infinities, which JSON lacks, become null."""
+    try:
+        text = _plain(value)
+    except ValueError:
+        text = _plain(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    # A lone surrogate comes out as \udXXX, which is also its JSON escape.
+    return text.encode(errors="backslashreplace")
+
+
+def dumps(value: Any) -> str:
+    return encode(value).decode()
+
+
+def loads(text: str | bytes) -> Any:
+    """Parse untrusted JSON. Every failure is a ValueError."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def canonical(value: Any) -> bytes:
+    return _sorted(value).encode()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(canonical(value)).hexdigest()[:32]
+
+
+def storable(text: str, limit: int | None = None) -> str:
+    """Free text for a plain column: no NUL, no lone surrogate, at most `limit` characters."""
+    return text[:limit].replace("\0", "\ufffd").encode(errors="replace").decode()

@@ -1,0 +1,12 @@
+"""The stated limits. A refusal names the one that was passed."""
+
+MIB = 1024 * 1024
+
+REQUEST_BYTES = 4 * MIB
+RESULT_BYTES = 16 * MIB
+ARGUMENT_DEPTH = 64
+TURN_CALLS = 64
+TOOLS = 10_000
+SOURCE_CHARACTERS = 100_000
+DEADLINE_SECONDS = 24 * 3600
+LABEL_CHARACTERS = 200

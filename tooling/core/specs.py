@@ -1,0 +1,201 @@
+"""The shape of each kind of configuration entry."""
+
+import re
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from tooling.core import limits
+
+Effect = Literal["read", "idempotent", "write"]
+Action = Literal["allow", "ask", "deny"]
+Seconds = Annotated[float, Field(gt=0, le=limits.DEADLINE_SECONDS)]
+
+BUILTIN_GROUPS = ("capabilities", "session", "workspace", "dynamic", "code")
+PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+# ${VAR} and ${VAR:-default} read the host; ${secret:NAME} reads a secret that is stored encrypted.
+REFERENCE = re.compile(r"\$\{(?:secret:(?P<secret>[^}]+)|(?P<variable>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?)\}")
+
+
+def _web_address(url: str) -> str:
+    if not url.startswith("${"):
+        parts = urlsplit(REFERENCE.sub("0", url))
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("write a whole address that starts with http:// or https://")
+    return url
+
+
+WebAddress = Annotated[str, AfterValidator(_web_address)]
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, hide_input_in_errors=True)
+
+    @property
+    def host_only(self) -> bool:
+        """Whether it runs code or reads the host, so that only the host's command line may set it."""
+        return any(found["variable"] for found in REFERENCE.finditer(self.model_dump_json()))
+
+    def _one_of(self, *keys: str) -> None:
+        given = [key for key in keys if getattr(self, key)]
+        if len(given) != 1:
+            found = f"; it has {' and '.join(given)}" if given else ""
+            raise ValueError(f"give exactly one of {', '.join(keys)}{found}")
+
+
+class OAuthSpec(Spec):
+    grant: Literal["browser", "client_credentials"] = "browser"
+    issuer: WebAddress | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
+    scopes: list[str] | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.grant == "client_credentials" and not (self.issuer and self.client_id and self.client_secret):
+            raise ValueError("client_credentials needs issuer, client_id and client_secret")
+        if self.client_id and not self.issuer:
+            raise ValueError("a client_id needs the issuer that it is registered with")
+        return self
+
+
+class UpstreamSpec(Spec):
+    url: WebAddress | None = None
+    headers: dict[str, str] = {}
+    oauth: OAuthSpec | None = None
+    transport: Literal["auto", "http", "sse"] = "auto"
+    command: str | None = None
+    args: list[str] = []
+    env: dict[str, str] = {}
+    cwd: str | None = None
+    module: str | None = None
+    protocol: Literal["auto", "handshake"] = "auto"
+    enabled: bool = True
+    trust_annotations: bool = False
+    prefix: Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_-]*)?$")] | None = None
+    include: list[str] = ["*"]
+    exclude: list[str] = []
+    deadline: Seconds = 60
+    on_change: Literal["quarantine", "accept"] = "quarantine"
+    isolation: Literal["session", "shared"] = "session"
+    idle: Seconds = 600
+    max_connections: Annotated[int, Field(ge=1)] = 64
+    interval: Seconds = 30
+    grace: Annotated[float, Field(ge=0)] = 60
+
+    @model_validator(mode="after")
+    def _one_route(self) -> Self:
+        self._one_of("url", "command", "module")
+        for route, keys in (("url", ("headers", "oauth")), ("command", ("args", "env", "cwd"))):
+            for key in keys:
+                if getattr(self, key) and not getattr(self, route):
+                    raise ValueError(f"{key} goes with {route}; remove it")
+        return self
+
+    @property
+    def host_only(self) -> bool:
+        return not self.url or super().host_only
+
+
+class ToolSpec(Spec):
+    effect: Effect | None = None
+    deadline: Seconds | None = None
+    enabled: bool = True
+    redact: list[str] = []
+
+
+class CheckSpec(Spec):
+    env: str | list[str] | None = None
+    file: str | None = None
+    http: WebAddress | None = None
+    tcp: Annotated[str, Field(pattern=r"^.+:\d{1,5}$")] | None = None
+    command: str | list[str] | None = None
+    python: Annotated[str, Field(pattern=r"^.+:\w+$")] | None = None
+    cwd: str | None = None
+    interval: Seconds = 30
+    grace: Annotated[float, Field(ge=0)] = 60
+    timeout: Seconds = 5
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        self._one_of("env", "file", "http", "tcp", "command", "python")
+        return self
+
+    @property
+    def host_only(self) -> bool:
+        return not (self.http or self.tcp) or super().host_only
+
+
+class GroupSpec(Spec):
+    description: str = ""
+    tools: list[str] = []
+    keywords: list[Annotated[str, Field(pattern=r"\S")]] = []
+    checks: list[str] = []
+    always: bool = False
+
+
+class AgentSpec(Spec):
+    description: str = ""
+    groups: list[str] = []
+    disclosure: Literal["full", "progressive"] = "full"
+    project: str = "default"
+    refresh: Literal["manual", "auto"] = "manual"
+    attended: bool = True
+    on_unknown: Literal["block", "continue"] = "block"
+    hold: Annotated[float, Field(ge=0, le=3600)] = 45
+
+
+def _rate(rate: str) -> str:
+    if not re.fullmatch(rf"[1-9]\d{{0,8}}/({'|'.join(PERIODS)})", rate):
+        raise ValueError(f'write a count and one of {", ".join(PERIODS)}, such as "10/minute"')
+    return rate
+
+
+class RuleSpec(Spec):
+    description: str = ""
+    tools: Annotated[list[str], Field(min_length=1)] = ["*"]
+    agents: Annotated[list[str], Field(min_length=1)] = ["*"]
+    when: str | None = None
+    action: Action | None = None
+    quorum: Annotated[int, Field(ge=1)] = 1
+    approvers: list[str] = []
+    expires: Annotated[float, Field(gt=0, le=30 * 86400)] = 900
+    rate: Annotated[str, AfterValidator(_rate)] | None = None
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not (self.action or self.rate):
+            raise ValueError('give an action ("allow", "ask" or "deny"), a rate, or both')
+        if self.action != "ask" and (self.quorum > 1 or self.approvers):
+            raise ValueError('quorum and approvers go with action = "ask"')
+        return self
+
+
+NoticeEvent = Literal["held", "unknown", "quarantine", "flip"]
+
+
+class NoticeSpec(Spec):
+    webhook: WebAddress | None = None
+    secret: str | None = None
+    url: str | None = None
+    events: list[NoticeEvent] = ["held", "unknown", "quarantine", "flip"]
+    approvers: list[str] = []
+
+    @model_validator(mode="after")
+    def _one_channel(self) -> Self:
+        self._one_of("webhook", "url")
+        if bool(self.webhook) != bool(self.secret):
+            raise ValueError("a webhook needs a secret to sign with, and only a webhook takes one")
+        return self
+
+
+KINDS: dict[str, type[Spec]] = {
+    "upstreams": UpstreamSpec,
+    "tools": ToolSpec,
+    "checks": CheckSpec,
+    "groups": GroupSpec,
+    "agents": AgentSpec,
+    "rules": RuleSpec,
+    "notices": NoticeSpec,
+}
