@@ -1,0 +1,57 @@
+"""The names that tools are listed under: safe for every provider, unique and stable."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
+from itertools import count, islice
+
+NAME = re.compile(r"^[A-Za-z_][A-Za-z0-9_-]{0,63}\Z")
+
+_HASH = 6
+
+
+def assign(
+    wanted: Mapping[str, str], kept: Mapping[str, str], taken: Collection[str], budget: int = 48
+) -> dict[str, str]:
+    """Map each tool's key to its listed name.
+
+    A name goes first to the tool that had it, then to one that wants exactly it, then to one that is respelt to it.
+    """
+    budget = min(budget, 64)
+    if budget < _HASH + 2:
+        raise ValueError(f"a name needs a budget of at least {_HASH + 2} characters")
+    used = set(taken)
+    names: dict[str, str] = {}
+    for key in sorted(wanted.keys() & kept.keys()):
+        if kept[key] not in used and kept[key] in islice(_candidates(key, wanted[key], budget), 8):
+            names[key] = kept[key]
+            used.add(kept[key])
+    waiting = sorted(wanted.keys() - names.keys())
+    for key in waiting:
+        if NAME.match(name := wanted[key]) and len(name) <= budget and name not in used:
+            names[key] = name
+            used.add(name)
+    for key in waiting:
+        if key not in names:
+            names[key] = next(name for name in _candidates(key, wanted[key], budget) if name not in used)
+            used.add(names[key])
+    return {key: names[key] for key in wanted}
+
+
+def _candidates(key: str, wanted: str, budget: int) -> Iterator[str]:
+    letters = "".join(char for char in unicodedata.normalize("NFKD", wanted) if not unicodedata.combining(char))
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", letters)
+    if not NAME.match(name[:1]):
+        name = f"_{name}"
+    # A name in another script respells to bare underscores, which tell nothing apart.
+    if len(name) <= budget and letters.isascii():
+        yield name
+    room = budget - _HASH - 1
+    if len(name) > room:
+        # The start names the upstream and the end tells its tools apart, so the middle goes.
+        head = (room + 2) // 3
+        name = f"{name[:head]}-{name[len(name) - (room - head - 1) :]}"[:room]
+    for attempt in count():
+        digest = hashlib.sha256(f"{attempt}:{key}".encode(errors="backslashreplace")).hexdigest()
+        yield f"{name.rstrip('_')}_{digest[:_HASH]}"

@@ -1,0 +1,230 @@
+"""Masks values by their key's name, by their path, and by being a known secret."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+from tooling.core import jsontext
+from tooling.core.jsontext import Json
+
+MASK = "[redacted]"
+
+_SHORTEST_SECRET = 6
+_SHORTEST_ECHO = 4
+# Anything deeper is masked whole, which keeps the walk within Python's stack.
+_DEEPEST = 128
+# Echoes times characters. Past it, a result is masked whole instead of searched.
+_SEARCH_BUDGET = 10**9
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_NAME = re.compile(
+    r"""(?: (?:pass_?(?:word|wd|phrase|code)|secret|credential|cookie)s? | authorization | token | [a-z]_(?:pwd|pass)
+          | (?:^|_) (?:auth|bearer|jwt|otp|totp|cvv|cvc|dsn|mnemonic|connection_?string|seed_?phrase)
+          | (?:access|refresh|auth|api)_?tokens
+          | (?:api|app|access|account|auth|client|encryption|licen[cs]e|master|private|secret|service|role|session
+              |signing|ssh|subscription)_?keys?
+        ) (?:_(?:value|hash|header|string|text|json|pem|base|confirm|confirmation|again|new|old))?$""",
+    re.VERBOSE,
+)
+_HARMLESS_NAME = re.compile(
+    r"(?:^|_)(?:(?:page|paging|pagination|next|prev|previous|continuation|cursor|sync|progress|max|min|per|eos|bos|stop)"
+    r"_?token|(?:first|second|single|multi|one|two|must)_pass)$"
+)
+# Every secret name holds one of these, so JSON text with none of them need not be parsed.
+_HINTS = r"pass pwd secret credential cookie auth token key bearer jwt otp cv dsn mnemonic connection phrase \u00"
+_JSON_START = re.compile(r'\s*[\[{]\s*["\[\]{\dtfn-]')
+_flat = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
+
+
+def secret_name(key: str) -> bool:
+    """Whether a key's name says that its value is a credential."""
+    return _secret_ending(key[-64:])
+
+
+@lru_cache(maxsize=8192)
+def _secret_ending(key: str) -> bool:
+    words = "_".join(_WORD.findall(key)).lower()
+    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
+
+
+class Redactor:
+    """Masks copies of values. It never changes after it is made, so threads may share it."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._forms = _forms(secrets, _SHORTEST_SECRET)
+
+    def text(self, text: str) -> str:
+        return _replace(text, self._forms)
+
+    def value(self, value: Any, paths: Sequence[str] = ()) -> Any:
+        return _Walk(_present(self._forms, value)).copy(value, _paths(tuple(paths)))
+
+    def result(self, result: Json, paths: Sequence[str] = (), hidden: Iterable[str] = ()) -> Json:
+        """A masked MCP tool result. `hidden` holds further values to mask, since tools echo their arguments."""
+        routes = _paths(tuple(paths))
+        echoes = set(hidden)
+        walk = self._walk(result, echoes)
+        if walk:
+            masked = walk.result(result, routes)
+            found = {text for part in walk.removed for text in leaves(part) if len(text) >= _SHORTEST_SECRET}
+            if found <= echoes:
+                return masked
+            # What was masked under its key may stand again in the prose beside it.
+            if walk := self._walk(masked, found):
+                return walk.result(masked, ())
+        return {"content": [{"type": "text", "text": MASK}], "isError": result.get("isError") is True}
+
+    def _walk(self, result: Json, echoes: set[str]) -> "_Walk | None":
+        if not echoes:
+            return _Walk(_present(self._forms, result))
+        if len(echoes) > 32 and len(echoes) * sum(map(len, leaves(result))) > _SEARCH_BUDGET:
+            return None
+        forms = sorted({*self._forms, *_forms(echoes, _SHORTEST_ECHO)}, key=_longest_first)
+        return _Walk(_present(forms, result))
+
+
+class _Walk:
+    def __init__(self, forms: Sequence[str]) -> None:
+        self.forms = forms
+        self.removed: list[Any] = []
+
+    def copy(self, value: Any, paths: Sequence[str], depth: int = 0) -> Any:
+        if paths and "" in paths:
+            return self._remove(value)
+        if isinstance(value, str):
+            return _replace(value, self.forms) if self.forms else value
+        if isinstance(value, dict):
+            return self._object(value, paths, depth + 1) if depth < _DEEPEST else MASK
+        if isinstance(value, (list, tuple)):
+            if depth >= _DEEPEST:
+                return MASK
+            if paths:
+                return [self.copy(item, [*paths, *_below(paths, str(n))], depth + 1) for n, item in enumerate(value)]
+            return [self.copy(item, paths, depth + 1) for item in value]
+        if self.forms and type(value) in (int, float) and any(form in str(value) for form in self.forms):
+            return MASK
+        return value
+
+    def _object(self, value: Json, paths: Sequence[str], depth: int) -> Json:
+        masked: Json = {}
+        for key, item in value.items():
+            name = str(key)
+            # Flags and blanks tell nothing, and an approver needs to see them.
+            if _secret_ending(name[-64:]) and item and item is not True:
+                item = self._remove(item)
+            else:
+                item = self.copy(item, _below(paths, name) if paths else paths, depth)
+            if self.forms and (shown := _replace(name, self.forms)) != name:
+                key = shown
+                while key in masked or key in value:
+                    key = f"{key} {len(masked) + 1}"
+            masked[key] = item
+        return masked
+
+    def _remove(self, value: Any) -> str:
+        if value != MASK:
+            self.removed.append(value)
+        return MASK
+
+    def result(self, result: Json, paths: Sequence[str]) -> Json:
+        masked: Json = {}
+        for key, item in result.items():
+            if key == "content" and isinstance(item, list):
+                masked[key] = [self._block(block, paths) for block in item]
+            elif key in ("structuredContent", "isError", "resultType", "_meta"):
+                masked[key] = self.copy(item, paths if key == "structuredContent" else ())
+            else:
+                masked |= self.copy({key: item}, ())
+        return masked
+
+    def _block(self, block: Any, paths: Sequence[str], nested: bool = False) -> Any:
+        """The protocol's own words stay, even where a secret happens to spell one."""
+        if not isinstance(block, dict):
+            return self.copy(block, ())
+        masked: Json = {}
+        for key, item in block.items():
+            if key == "text" and isinstance(item, str):
+                masked[key] = self._text(item, paths)
+            elif key == "resource" and not nested:
+                masked[key] = self._block(item, paths, nested=True)
+            elif key == "type" and item in ("text", "image", "audio", "resource", "resource_link"):
+                masked[key] = item
+            else:
+                masked |= self.copy({key: item}, ())
+        return masked
+
+    def _text(self, text: str, paths: Sequence[str]) -> str:
+        if _JSON_START.match(text) and (paths or self.forms or any(map(text.lower().__contains__, _HINTS.split()))):
+            try:
+                parsed = jsontext.loads(text)
+            except ValueError:
+                return _replace(text, self.forms)
+            masked = self.copy(parsed, paths)
+            if masked != parsed:
+                return jsontext.dumps(masked)
+        return _replace(text, self.forms)
+
+
+def leaves(value: Any) -> Iterator[str]:
+    """Each string and number inside a value, as text."""
+    pending = [value]
+    for part in pending:
+        if isinstance(part, dict):
+            pending += part.values()
+        elif isinstance(part, list):
+            pending += part
+        elif part is not None and not isinstance(part, bool):
+            yield str(part)
+
+
+def _replace(text: str, forms: Sequence[str]) -> str:
+    for form in forms:
+        if form in text:
+            text = text.replace(form, MASK)
+    return text
+
+
+def _forms(secrets: Iterable[str], shortest: int) -> list[str]:
+    """Each secret as it is, and as JSON and URLs spell it."""
+    forms: set[str] = set()
+    for secret in {spelling for given in secrets for spelling in (given, given.strip())}:
+        if len(secret) < shortest or secret in MASK:
+            continue
+        escaped, raw = json.dumps(secret)[1:-1], secret.encode(errors="replace")
+        forms |= {secret, escaped, escaped.replace("/", "\\/"), _flat(secret)[1:-1]}
+        for encoded in {quote(raw), quote(raw, safe=""), quote(raw, safe="!*'()"), quote_plus(raw)}:
+            forms |= {encoded, re.sub("%..", lambda found: found[0].lower(), encoded)}
+    return sorted(forms, key=_longest_first)
+
+
+def _longest_first(form: str) -> tuple[int, str]:
+    return -len(form), form
+
+
+def _present(forms: Sequence[str], value: Any) -> Sequence[str]:
+    """The forms worth looking for. One search of the whole value spares a search of each string in it."""
+    if not forms:
+        return forms
+    try:
+        whole = _flat(value)
+    except (ValueError, TypeError, RecursionError):
+        return forms
+    if "\\" not in whole:
+        return [form for form in forms if form in whole]
+    # JSON text inside the value can spell any character as an escape, which shows only once it is parsed.
+    return forms if "\\\\u" in whole else [form for form in forms if _flat(form)[1:-1] in whole]
+
+
+@lru_cache(maxsize=1024)
+def _paths(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """Each path as steps that end in a dot. An argument may itself be named `args`, so both readings stay."""
+    dotted = [re.sub(r"""\[['"]?(.*?)['"]?\]""", lambda step: f".{step[1] or '*'}", path.strip()) for path in paths]
+    rooted = [path.removeprefix("$.").removeprefix(".") for path in dotted]
+    return tuple({f"{reading}." for path in rooted for reading in (path, path.removeprefix("args."))})
+
+
+def _below(paths: Sequence[str], step: str) -> list[str]:
+    return list({path[len(start) :] for path in paths for start in (f"{step}.", "*.") if path.startswith(start)})
