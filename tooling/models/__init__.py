@@ -1,0 +1,14 @@
+"""The tables. Anything may read them; only `tooling` writes them."""
+
+from tooling.models.config import ENTRIES, Agent, Check, Entry, Group, Notice, Rule, Secret, ToolSetting, Upstream
+from tooling.models.installation import Installation, Pause, Process
+from tooling.models.ledger import Event, LargeResult, Payload, RateUse, Receipt
+from tooling.models.people import Credential, Person
+from tooling.models.registry import Flip, Manifest, Tool, Verdict
+from tooling.models.sessions import Catalog, Connection, Grant, Revision, Session, ToolState
+
+__all__ = [
+    "ENTRIES", "Agent", "Catalog", "Check", "Connection", "Credential", "Entry", "Event", "Flip", "Grant", "Group",
+    "Installation", "LargeResult", "Manifest", "Notice", "Pause", "Payload", "Person", "Process", "RateUse", "Receipt",
+    "Revision", "Rule", "Secret", "Session", "Tool", "ToolSetting", "ToolState", "Upstream", "Verdict",
+]

@@ -1,0 +1,73 @@
+"""Configuration: one table for each kind of entry, whose `spec` has the shape given in `core.specs`."""
+
+from typing import ClassVar
+
+from django.db import models
+from django.utils import timezone
+
+from tooling.models.fields import JsonText
+
+
+class Entry(models.Model):
+    name = models.TextField(primary_key=True)
+    spec = JsonText()
+    origin = models.TextField(default="")  # the file that `apply` took it from
+    version = models.PositiveIntegerField(default=1)
+    changed_by = models.TextField()
+    changed_at = models.DateTimeField(default=timezone.now)
+
+    objects: ClassVar[models.Manager["Entry"]]
+
+    class Meta:
+        abstract = True
+        ordering = ["name"]
+
+
+class Upstream(Entry):
+    # What its last sync found.
+    offer = JsonText(null=True)
+    listing_digest = models.TextField(default="")
+    synced_at = models.DateTimeField(null=True)
+    stderr = models.TextField(default="")
+
+
+class ToolSetting(Entry):
+    pass
+
+
+class Check(Entry):
+    pass
+
+
+class Group(Entry):
+    pass
+
+
+class Agent(Entry):
+    pass
+
+
+class Rule(Entry):
+    pass
+
+
+class Notice(Entry):
+    pass
+
+
+ENTRIES: dict[str, type[Entry]] = {
+    "upstreams": Upstream,
+    "tools": ToolSetting,
+    "checks": Check,
+    "groups": Group,
+    "agents": Agent,
+    "rules": Rule,
+    "notices": Notice,
+}
+
+
+class Secret(models.Model):
+    """Encrypted. Named after its place, as in `upstreams.billing.headers.Authorization`."""
+
+    name = models.TextField(primary_key=True)
+    value = models.BinaryField()

@@ -1,0 +1,145 @@
+"""Receipts and events. Only `tooling.ledger` writes them."""
+
+from django.conf import settings
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from tooling.core import lifecycle
+from tooling.core.jsontext import Json
+from tooling.models.fields import JsonText
+from tooling.models.sessions import Session
+
+LOST = "lost"
+
+
+class Receipt(models.Model):
+    # The contract, fixed when the call is accepted.
+    id = models.TextField(primary_key=True)
+    session = models.ForeignKey(Session, models.PROTECT, related_name="receipts", db_index=False)
+    revision = models.PositiveIntegerField()
+    parent = models.TextField(null=True)  # the script that made this call
+    agent = models.TextField()
+    user = models.TextField(null=True)
+    via = models.TextField()  # mcp or api
+    tool = models.TextField()
+    tool_key = models.TextField(default="")  # empty if the session has no such tool
+    manifest_id = models.TextField(default="")
+    effect = models.TextField(default="")
+    idempotency_key = models.TextField(null=True)
+    call_id = models.TextField(default="")  # a provider's own
+    fingerprint = models.TextField()  # of the tool and the arguments as asked
+    traceparent = models.TextField(default="")
+    created_at = models.DateTimeField(default=timezone.now)
+
+    # What moves. Every move is conditional on `step`, and raises it.
+    state = models.TextField()
+    step = models.PositiveIntegerField(default=0)
+    arguments = JsonText()  # redacted
+    version = models.PositiveIntegerField(default=1)  # of the arguments
+    edited_fingerprint = models.TextField(default="")
+    rule = models.TextField(default="")  # empty if no rule matched and the default decided
+    rule_version = models.PositiveIntegerField(default=0)
+    # {needs, votes, waived, edit, evidence}: see `approvals`.
+    approval = JsonText(null=True)
+    approver = models.TextField(null=True)  # the last person to approve, deny or reconcile it
+    result = JsonText(null=True)  # redacted; a large one is a LargeResult
+    result_digest = models.TextField(default="")
+    error_code = models.TextField(default="")
+    error_message = models.TextField(default="")
+    attempt = models.PositiveIntegerField(default=0)
+    in_doubt = models.BooleanField(default=False)  # an earlier attempt may have run
+    parked = models.BooleanField(default=False)  # it was sent, and is polled until it ends
+    started_at = models.DateTimeField(null=True)
+    deadline_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+    upstream_ms = models.FloatField(null=True)
+
+    # Bookkeeping, which says nothing about the call.
+    owner = models.TextField(null=True)  # the process that runs it, or that must
+    due_at = models.DateTimeField(null=True)  # a held call's expiry, or the next attempt or poll
+    # The process where its caller waits, or LOST if the outcome is known not to have reached the caller.
+    caller = models.TextField(null=True)
+    resend_scope = models.TextField()
+
+    # The true result, on the copy that was settled in this process.
+    answer: Json | None = None
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["session", "idempotency_key"], condition=Q(idempotency_key__isnull=False), name="key_once"
+            ),
+            models.CheckConstraint(condition=Q(state__in=lifecycle.STATES), name="known_state"),
+        ]
+        indexes = [
+            *(models.Index(fields=[name, "id"], name=f"receipt_by_{name}") for name in ("session", "state", "agent", "tool")),
+            *(
+                models.Index(fields=[name, "id"], condition=Q(**{f"{name}__isnull": False}), name=f"receipt_by_{name}")
+                for name in ("user", "approver", "parent")
+            ),
+            models.Index(fields=["caller", "fingerprint"], condition=Q(caller__isnull=False), name="receipt_resendable"),
+            models.Index(fields=["state", "agent"], condition=Q(state="unknown"), name="receipt_unknown"),
+        ]
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in lifecycle.OPEN
+
+    @property
+    def link(self) -> str:
+        return f"{settings.PUBLIC_URL}/receipts/{self.id}"
+
+    @property
+    def stored_result(self) -> Json | None:
+        """The redacted result, wherever it is kept."""
+        if self.result is None and self.result_digest:
+            return LargeResult.objects.filter(receipt=self).values_list("result", flat=True).first()  # type: ignore[no-any-return]
+        return self.result  # type: ignore[no-any-return]
+
+
+class LargeResult(models.Model):
+    receipt = models.OneToOneField(Receipt, models.CASCADE, primary_key=True)
+    result = JsonText()
+
+
+class Payload(models.Model):
+    """Encrypted: the true arguments while the call is open, then the true result for a day."""
+
+    receipt = models.OneToOneField(Receipt, models.CASCADE, primary_key=True)
+    arguments = models.BinaryField(null=True)
+    handle = models.BinaryField(null=True)  # what a parked call is polled with
+    result = models.BinaryField(null=True)
+    expires_at = models.DateTimeField(null=True, db_index=True)
+
+
+class Event(models.Model):
+    at = models.DateTimeField(default=timezone.now)
+    kind = models.TextField()
+    actor = models.TextField(default="")  # a person, or empty for the gateway
+    receipt_id = models.TextField(null=True)
+    session_id = models.TextField(null=True)
+    subject = models.TextField(default="")  # such as rules.big-refunds
+    data = JsonText(default=dict)
+    # A person's act, or news for one. These are few, and indexed for the audit page and for notices.
+    notable = models.BooleanField(default=False)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["receipt_id"], condition=Q(receipt_id__isnull=False), name="event_by_receipt"),
+            # A call's events are found through its receipt, which spares the call path an index.
+            models.Index(fields=["session_id"], condition=Q(session_id__isnull=False), name="event_by_session"),
+            models.Index(fields=["id"], condition=Q(notable=True), name="event_notable"),
+            models.Index(fields=["subject", "id"], condition=Q(notable=True), name="event_by_subject"),
+        ]
+
+
+class RateUse(models.Model):
+    """The last calls that a rule's rate let through for one agent, numbered in order."""
+
+    key = models.TextField()
+    number = models.BigIntegerField()
+    at = models.FloatField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["key", "number"], name="rate_use_once")]

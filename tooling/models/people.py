@@ -1,0 +1,51 @@
+from typing import ClassVar
+
+from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
+from django.db import models
+from django.utils import timezone
+
+from tooling.models.fields import JsonText
+
+ROLES = {
+    "viewer": frozenset({"read"}),
+    "approver": frozenset({"read", "approve", "reconcile"}),
+    "operator": frozenset({"read", "operate", "reconcile"}),
+    "admin": frozenset({"read", "approve", "reconcile", "operate", "administer"}),
+}
+
+
+class Person(AbstractBaseUser):
+    username = models.CharField(max_length=150, unique=True)
+    role = models.TextField()
+    groups = JsonText(default=list)  # approver groups
+    is_active = models.BooleanField(default=True)
+    password_is_temporary = models.BooleanField(default=False)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    objects: ClassVar[BaseUserManager["Person"]] = BaseUserManager()
+    USERNAME_FIELD = "username"
+
+    @property
+    def rights(self) -> frozenset[str]:
+        return ROLES[self.role] if self.is_active else frozenset()
+
+
+class Credential(models.Model):
+    """An agent's key, a person's token, or a token for metrics alone. Only its hash is kept."""
+
+    id = models.TextField(primary_key=True)
+    kind = models.TextField()  # agent, user or metrics
+    agent = models.TextField(default="")
+    person = models.ForeignKey(Person, models.CASCADE, null=True, related_name="tokens")
+    digest = models.TextField(unique=True)
+    hint = models.TextField()  # its last characters
+    label = models.TextField(default="")
+    created_by = models.TextField()
+    created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField(null=True)
+    last_used_at = models.DateTimeField(null=True)
+    revoked_at = models.DateTimeField(null=True)
+
+    @property
+    def valid(self) -> bool:
+        return self.revoked_at is None and (self.expires_at is None or self.expires_at > timezone.now())

@@ -1,0 +1,56 @@
+"""Tools, their manifests, and the verdicts of checks."""
+
+from django.db import models
+from django.utils import timezone
+
+from tooling.models.fields import JsonText
+
+
+class Manifest(models.Model):
+    """Immutable, and named by its content."""
+
+    id = models.TextField(primary_key=True)
+    tool_key = models.TextField(db_index=True)
+    definition = JsonText()
+    effect = models.TextField()
+    deadline = models.FloatField()
+    binding = JsonText()
+    fault = models.TextField(default="")
+    created_at = models.DateTimeField(default=timezone.now)
+
+
+class Tool(models.Model):
+    key = models.TextField(primary_key=True)  # UPSTREAM/ITS_OWN_NAME
+    upstream = models.TextField(db_index=True)
+    name = models.TextField(db_index=True)  # as listed
+    full_name = models.TextField()
+    manifest = models.ForeignKey(Manifest, models.PROTECT, null=True, db_index=False)
+    # What the upstream offered: {definition}, and for a Python tool its own effect, deadline and check too.
+    accepted = JsonText(null=True)
+    quarantined = JsonText(null=True)
+    # A tool that its upstream drops keeps its pin, so that it cannot come back changed and unseen.
+    offered = models.BooleanField(default=True)
+    check_name = models.TextField(default="")
+    scope = models.TextField(default="")
+    expires_at = models.DateTimeField(null=True)
+
+
+class Verdict(models.Model):
+    name = models.TextField(primary_key=True)
+    ok = models.BooleanField(null=True)  # null until the first probe ends
+    detail = models.TextField(default="")  # as of the last flip
+    flip = models.BigIntegerField(null=True)
+    since = models.DateTimeField(null=True)
+    # The last probe, which may be failing within the grace.
+    last_error = models.TextField(default="")
+    failing_since = models.DateTimeField(null=True)
+    probed_at = models.DateTimeField(null=True)
+    due_at = models.DateTimeField(default=timezone.now)
+    prober = models.TextField(null=True)  # the process that is probing it
+
+
+class Flip(models.Model):
+    name = models.TextField(db_index=True)
+    ok = models.BooleanField()
+    detail = models.TextField()
+    at = models.DateTimeField(default=timezone.now, db_index=True)

@@ -1,0 +1,100 @@
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from tooling.models.fields import JsonText
+from tooling.models.people import Credential
+
+
+class Catalog(models.Model):
+    """A packed `core.catalog.Catalog`. Equal ones are stored once."""
+
+    id = models.TextField(primary_key=True)
+    packed = models.BinaryField()
+    listed = models.PositiveIntegerField()
+    hidden = models.PositiveIntegerField()
+
+
+class Session(models.Model):
+    id = models.TextField(primary_key=True)
+    kind = models.TextField()  # api, handshake or standing
+    agent = models.TextField()
+    credential = models.ForeignKey(Credential, models.PROTECT, db_index=False)  # the key that opened it
+    token_digest = models.TextField(null=True, unique=True)
+    label = models.TextField(default="")  # also the name of a named standing session
+    user = models.TextField(default="")  # the agent's claim
+    client = JsonText(default=dict)  # what a handshake declared
+    parent = models.ForeignKey("self", models.CASCADE, null=True, related_name="children")
+    ancestors = JsonText(default=list)
+    delegated = JsonText(null=True)
+    # By group, oldest first: {code, evidence, listed}. A search over MCP activates a group without listing it.
+    activations = JsonText(default=dict)
+    catalog = models.ForeignKey(Catalog, models.PROTECT, db_index=False)
+    revision = models.PositiveIntegerField(default=1)
+    created_at = models.DateTimeField(default=timezone.now)
+    seen_at = models.DateTimeField(default=timezone.now)
+    ended_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["credential", "label", "user"],
+                condition=Q(kind="standing", ended_at=None),
+                name="one_standing_session",
+            )
+        ]
+        indexes = [
+            models.Index(fields=["agent", "id"], name="session_by_agent"),
+            models.Index(fields=["user", "id"], name="session_by_user"),
+            models.Index(fields=["kind", "seen_at"], condition=Q(ended_at=None), name="session_open"),
+        ]
+
+    @property
+    def resend_scope(self) -> str:
+        """A client that reconnects gets a new handshake session, and may re-send there."""
+        return f"{self.credential_id}/{self.user}" if self.kind == "handshake" else self.id
+
+
+class Revision(models.Model):
+    session = models.ForeignKey(Session, models.CASCADE, related_name="revisions", db_index=False)
+    number = models.PositiveIntegerField()
+    catalog = models.ForeignKey(Catalog, models.PROTECT)
+    cause = models.TextField()  # opened, keyword, searched, activated, refresh, auto_refresh or dynamic
+    author = models.TextField()
+    at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["session", "number"], name="revision_once")]
+
+
+class Grant(models.Model):
+    """A person's "allow for this session": it waives one version of one rule, for one manifest."""
+
+    session = models.ForeignKey(Session, models.CASCADE, related_name="grants")
+    tool = models.TextField()
+    manifest_id = models.TextField()
+    rule = models.TextField()
+    rule_version = models.PositiveIntegerField()
+    by = models.TextField()
+    at = models.DateTimeField(default=timezone.now)
+    revoked_at = models.DateTimeField(null=True)
+
+
+class ToolState(models.Model):
+    """What Python tools keep for a session. `holder` is the receipt that has it, for as long as that one runs."""
+
+    session = models.OneToOneField(Session, models.CASCADE, primary_key=True)
+    values = models.BinaryField(null=True)  # encrypted
+    holder = models.TextField(null=True)
+
+
+class Connection(models.Model):
+    """Which process holds a session's connection to a stateful upstream."""
+
+    session = models.ForeignKey(Session, models.CASCADE, db_index=False)
+    upstream = models.TextField()
+    process = models.TextField()
+    connection = models.TextField(default="")  # changes when the upstream's state was lost
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["session", "upstream"], name="connection_once")]
