@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ import jsonschema_rs
 
 from tooling.core import limits
 from tooling.core.jsontext import storable
+from tooling.core.schemas import respell
 
 MAX_PROBLEMS = 20
 PROBLEM_CHARACTERS = 300
@@ -30,10 +32,8 @@ class Validator:
     def __init__(self, schema: Any) -> None:
         self.fault: str | None = None
         try:
-            # Formats stay annotations in every dialect: servers read "uri" and "date-time" more loosely than the RFCs.
-            self._compiled = jsonschema_rs.validator_for(
-                _well_formed(schema), offline=True, mask="the value", validate_formats=False, pattern_options=_PATTERNS
-            )
+            self._schema = _well_formed(schema)
+            self._compiled = _compile(self._schema)
         except jsonschema_rs.ValidationError as error:
             self.fault = _sentence(error)
         except (ValueError, TypeError, RecursionError, jsonschema_rs.ReferencingError) as error:
@@ -61,6 +61,21 @@ class Validator:
                 return [_sentence(first)]
         sentences = [_sentence(error) for error in islice(self._compiled.iter_errors(value), MAX_PROBLEMS)]
         return list(dict.fromkeys(sentences)) or ["the value does not match the schema"]
+
+
+def _compile(schema: Any) -> jsonschema_rs.Validator:
+    # Formats stay annotations in every dialect: servers read "uri" and "date-time" more loosely than the RFCs.
+    build = partial(
+        jsonschema_rs.validator_for, offline=True, mask="the value", validate_formats=False, pattern_options=_PATTERNS
+    )
+    if isinstance(schema, bool):
+        return build(schema)
+    if not isinstance(schema, dict):
+        raise ValueError("the schema is not a JSON object")
+    try:
+        return build(schema)
+    except jsonschema_rs.ValidationError:
+        return build(respell(schema, tuples="draft-0" not in str(schema.get("$schema"))))
 
 
 def schema_fault(schema: Any) -> str | None:

@@ -19,6 +19,7 @@ _DEEPEST = 128
 # Echoes times characters. Past it, a result is masked whole instead of searched.
 _SEARCH_BUDGET = 10**9
 
+_CONTAINERS = (dict, list, tuple)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_NAME = re.compile(
     r"""(?: (?:pass_?(?:word|wd|phrase|code)|secret|credential|cookie)s? | authorization | token | [a-z]_(?:pwd|pass)
@@ -90,15 +91,18 @@ class _Walk:
     def __init__(self, forms: Sequence[str]) -> None:
         self.forms = forms
         self.removed: list[Any] = []
+        self._plain_keys: set[str] = set()
 
     def copy(self, value: Any, paths: Sequence[str], depth: int = 0) -> Any:
-        if paths and "" in paths:
+        if not (paths or self.forms):
+            return self._by_name(value, depth)
+        if "" in paths:
             return self._remove(value)
         if isinstance(value, str):
             return _replace(value, self.forms) if self.forms else value
         if isinstance(value, dict):
             return self._object(value, paths, depth + 1) if depth < _DEEPEST else MASK
-        if isinstance(value, (list, tuple)):
+        if isinstance(value, list | tuple):
             if depth >= _DEEPEST:
                 return MASK
             if paths:
@@ -108,12 +112,31 @@ class _Walk:
             return MASK
         return value
 
+    def _by_name(self, value: Any, depth: int) -> Any:
+        """The usual case, with no path or secret to look for: it makes no call for a scalar."""
+        if not isinstance(value, _CONTAINERS):
+            return value
+        if depth >= _DEEPEST:
+            return MASK
+        if not isinstance(value, dict):
+            return [self._by_name(item, depth + 1) if isinstance(item, _CONTAINERS) else item for item in value]
+        masked = value.copy()
+        for key, item in value.items():
+            if key not in self._plain_keys:
+                if not secret_name(str(key)):
+                    self._plain_keys.add(key)
+                elif _telling(item):
+                    masked[key] = self._remove(item)
+                    continue
+            if isinstance(item, _CONTAINERS):
+                masked[key] = self._by_name(item, depth + 1)
+        return masked
+
     def _object(self, value: Json, paths: Sequence[str], depth: int) -> Json:
         masked: Json = {}
         for key, item in value.items():
             name = str(key)
-            # Flags and blanks tell nothing, and an approver needs to see them.
-            if _secret_ending(name[-64:]) and item and item is not True:
+            if secret_name(name) and _telling(item):
                 item = self._remove(item)
             else:
                 item = self.copy(item, _below(paths, name) if paths else paths, depth)
@@ -166,6 +189,11 @@ class _Walk:
             if masked != parsed:
                 return jsontext.dumps(masked)
         return _replace(text, self.forms)
+
+
+def _telling(value: Any) -> bool:
+    """Flags and blanks give nothing away, and an approver needs to see them."""
+    return bool(value) and value is not True
 
 
 def leaves(value: Any) -> Iterator[str]:

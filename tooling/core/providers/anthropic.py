@@ -1,0 +1,49 @@
+"""Anthropic Messages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tooling.core.jsontext import Json
+from tooling.core.providers.schemas import declaration
+from tooling.core.providers.turns import (
+    IMAGES,
+    PDF,
+    Media,
+    ToolUse,
+    model_message,
+    objects,
+    pieces,
+    required_id,
+    tool_use,
+)
+
+
+def export(tools: Sequence[Json]) -> list[Json]:
+    return [declaration(tool, "input_schema") for tool in tools]
+
+
+def parse(message: Any) -> list[ToolUse]:
+    content = message if isinstance(message, list) else model_message(message, "assistant", "content").get("content")
+    return [
+        tool_use(required_id(block, "id"), block.get("name"), block.get("input"))
+        for block in objects(None if isinstance(content, str) else content, "content")
+        if block.get("type") == "tool_use"
+    ]
+
+
+def reply(answers: Sequence[tuple[ToolUse, Json]]) -> list[Json]:
+    return [{"role": "user", "content": [_result(use, result) for use, result in answers]}]
+
+
+def _result(use: ToolUse, result: Json) -> Json:
+    failed = bool(result.get("isError"))
+    # An error result may hold only text.
+    content = [_block(piece) for piece in pieces(result, () if failed else (*IMAGES, PDF))]
+    return {"type": "tool_result", "tool_use_id": use.id, "content": content, "is_error": failed}
+
+
+def _block(piece: str | Media) -> Json:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    source = {"type": "base64", "media_type": piece.mime_type, "data": piece.data}
+    return {"type": "document" if piece.mime_type == PDF else "image", "source": source}

@@ -1,0 +1,54 @@
+"""Gemini generateContent. It reads the REST API's camelCase and the Python SDK's snake_case, and writes camelCase."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tooling.core.errors import Problem
+from tooling.core.jsontext import Json
+from tooling.core.providers.schemas import declaration
+from tooling.core.providers.turns import PDF, Media, ToolUse, model_message, objects, pieces, text_of, tool_use
+from tooling.core.schemas import map_children
+
+_MEDIA = ("image/png", "image/jpeg", "image/webp", PDF)
+_SCHEMA = "parametersJsonSchema"
+
+
+def export(tools: Sequence[Json]) -> list[Json]:
+    declared = [declaration(tool, _SCHEMA) for tool in tools]
+    declarations = [tool | {_SCHEMA: _without_const(tool[_SCHEMA])} for tool in declared]
+    return [{"functionDeclarations": declarations}] if declarations else []
+
+
+def _without_const(schema: Json) -> Json:
+    """Gemini knows `enum`, for strings and numbers, but not `const`."""
+    copy = map_children(schema, _without_const)
+    if type(copy.get("const")) in (str, int, float):
+        copy["enum"] = [copy.pop("const")]
+    return copy
+
+
+def parse(message: Any) -> list[ToolUse]:
+    if isinstance(message, dict) and (candidates := objects(message.get("candidates"), "candidates")):
+        message = candidates[0].get("content") or []
+    parts = message if isinstance(message, list) else model_message(message, "model", "parts").get("parts")
+    calls = [part.get("functionCall") or part.get("function_call") for part in objects(parts, "parts")]
+    return [_use(call) for call in objects([call for call in calls if call is not None], "function calls")]
+
+
+def _use(call: Json) -> ToolUse:
+    if not isinstance(call.get("id"), str | None):
+        raise Problem("A call's id must be a string.")
+    return tool_use(call.get("id"), call.get("name"), call.get("args"))
+
+
+def reply(answers: Sequence[tuple[ToolUse, Json]]) -> list[Json]:
+    return [{"role": "user", "parts": [{"functionResponse": _response(use, result)} for use, result in answers]}]
+
+
+def _response(use: ToolUse, result: Json) -> Json:
+    found = pieces(result, _MEDIA)
+    response: Json = {"id": use.id} if use.id else {}
+    response |= {"name": use.name, "response": {"error" if result.get("isError") else "output": text_of(found)}}
+    if media := [piece for piece in found if isinstance(piece, Media)]:
+        response["parts"] = [{"inlineData": {"mimeType": piece.mime_type, "data": piece.data}} for piece in media]
+    return response

@@ -1,0 +1,166 @@
+"""Rewrites an input schema so that every provider takes it.
+
+The rewrite only guides the model, and may allow more than the original. Calls are checked against the original.
+"""
+
+from contextlib import suppress
+from functools import cached_property, reduce
+from typing import Any
+from urllib.parse import unquote
+
+from tooling.core.jsontext import Json, canonical
+from tooling.core.schemas import map_children, respell
+
+# How many characters writing out references may add to one schema.
+_GROWTH = 30_000
+_NAMING = ("$id", "$anchor", "$dynamicAnchor")
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_DROPPED = {*_NAMING, *_REFERENCES, "$recursiveAnchor", "$schema", "$vocabulary", "$comment", "$defs", "definitions"}
+_DROPPED |= {"x-mcp-header", "discriminator"}  # A discriminator's mapping points into $defs.
+
+
+def declaration(tool: Json, schema_key: str) -> Json:
+    declared = {"name": tool["name"]}
+    if description := tool.get("description") or tool.get("title"):
+        declared["description"] = description
+    return declared | {schema_key: portable(tool.get("inputSchema") or {})}
+
+
+def portable(schema: Json) -> Json:
+    """A plain object schema in the 2020-12 dialect, with no references."""
+    inlined: Json = {}
+    for depth in (16, 8, 4, 3, 2, 1, 0):
+        with suppress(_Outgrown, RecursionError):
+            inlined = _complete(respell(_Inliner(schema, depth).inline(schema, ()), tuples=True))
+            break
+    root = {key: value for key, value in _flatten(inlined).items() if key not in ("type", "enum", "const", "not")}
+    return {"type": "object", "properties": {}} | root
+
+
+class _Outgrown(Exception):
+    pass
+
+
+class _Inliner:
+    def __init__(self, root: Json, depth: int) -> None:
+        self._root, self._depth = root, depth
+        self._growth = 0
+        self._seen: set[int] = set()
+
+    def inline(self, schema: Json, within: tuple[int, ...]) -> Json:
+        """Write references out. One that recurs, or lies too deep, keeps only its target's type."""
+        own = {key: value for key, value in schema.items() if key not in _DROPPED}
+        if id(schema) in self._seen:
+            self._growth += len(canonical(map_children(own, lambda _: 0)))
+            if self._growth > _GROWTH and self._depth:
+                raise _Outgrown
+        self._seen.add(id(schema))
+        own = map_children(own, lambda child: self.inline(child, within))
+        reference = next((schema[key] for key in _REFERENCES if key in schema), None)
+        if not isinstance(reference, str):
+            return own
+        target = self._resolve(reference)
+        if id(target) in within or len(within) >= self._depth:
+            return ({"type": target["type"]} if "type" in target else {}) | own
+        return _both(self.inline(target, (*within, id(target))), own)
+
+    def _resolve(self, reference: str) -> Json:
+        base, _, fragment = reference.partition("#")
+        target: Any = self._named.get(base.rpartition("/")[2], {}) if base else self._root
+        if fragment and not fragment.startswith("/"):
+            return self._named.get(fragment, {})
+        try:
+            for step in unquote(fragment).split("/")[1:]:
+                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return {}
+        return target if isinstance(target, dict) else {}
+
+    @cached_property
+    def _named(self) -> dict[str, Json]:
+        named: dict[str, Json] = {}
+        pending = [self._root]
+        for schema in pending:
+            map_children(schema, pending.append)
+            for key in _NAMING:
+                if isinstance(schema.get(key), str):
+                    named.setdefault(schema[key].strip("#").rpartition("/")[2], schema)
+        return named
+
+
+def _complete(schema: Json) -> Json:
+    """OpenAI refuses an array without `items`, and a property whose schema is `true` or `false`."""
+    copy = map_children(schema, _complete)
+    kind = copy.get("type")
+    if (kind == "array" or (isinstance(kind, list) and "array" in kind)) and not isinstance(copy.get("items"), dict):
+        if copy.get("items") is False:
+            copy.setdefault("maxItems", len(copy.get("prefixItems", ())))
+        copy["items"] = {}
+    if isinstance(properties := copy.get("properties"), dict):
+        copy["properties"] = {
+            name: {} if child is True else child for name, child in properties.items() if child is not False
+        }
+    return copy
+
+
+def _flatten(schema: Json) -> Json:
+    """Fold the root's unions into it, since one such tool makes a provider refuse the whole request."""
+    flat = {key: value for key, value in schema.items() if key not in ("allOf", "anyOf", "oneOf")}
+    flat = reduce(_both, [*_branches(schema, "allOf"), flat])
+    for keyword in ("anyOf", "oneOf"):
+        if branches := _branches(schema, keyword):
+            either = _either(branches)
+            flat = _both(either, flat)
+            if note := _choice(branches, either.get("required", []), keyword):
+                flat["description"] = f"{flat.get('description', '')} {note}".strip()
+    return flat
+
+
+def _branches(schema: Json, keyword: str) -> list[Json]:
+    """Arguments are always an object, so a branch for another type can never apply."""
+    branches = [branch for branch in schema.get(keyword, ()) if isinstance(branch, dict)]
+    return [_flatten(branch) for branch in branches if "object" in branch.get("type", "object")]
+
+
+def _both(first: Json, second: Json) -> Json:
+    """One schema for two that both apply. Where they differ on a keyword, the second's stands."""
+    merged = first | second
+    if "properties" in first and "properties" in second:
+        merged["properties"] = dict(first["properties"])
+        for name, child in second["properties"].items():
+            other = first["properties"].get(name)
+            merged["properties"][name] = (
+                _both(other, child) if isinstance(other, dict) and isinstance(child, dict) else child
+            )
+    if "required" in first and "required" in second:
+        merged["required"] = list(dict.fromkeys([*first["required"], *second["required"]]))
+    return merged
+
+
+def _either(branches: list[Json]) -> Json:
+    """Every branch's properties, requiring only what all of them require."""
+    variants: dict[str, dict[bytes, Json]] = {}
+    for branch in branches:
+        for name, child in branch.get("properties", {}).items():
+            variants.setdefault(name, {})[canonical(child)] = child
+    choices = {name: list(found.values()) for name, found in variants.items()}
+    merged: Json = {
+        "properties": {name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in choices.items()}
+    }
+    required = [
+        name for name in branches[0].get("required", ()) if all(name in b.get("required", ()) for b in branches)
+    ]
+    return merged | ({"required": required} if required else {})
+
+
+def _choice(branches: list[Json], common: list[str], keyword: str) -> str:
+    """Tell the model in words what the union said."""
+    options = []
+    for branch in branches:
+        properties = branch.get("properties", {})
+        fixed = {name: canonical(child["const"]).decode() for name, child in properties.items() if "const" in child}
+        needed = [name for name in branch.get("required", ()) if name not in common and name not in fixed]
+        options.append(" and ".join([*(f"{name} = {value}" for name, value in fixed.items()), *needed]))
+    if len(options) < 2 or not all(options):
+        return ""
+    return f"Give {'exactly' if keyword == 'oneOf' else 'at least'} one of: {'; '.join(options)}."

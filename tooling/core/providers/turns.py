@@ -1,0 +1,98 @@
+"""What every provider's turn comes down to: calls going in, and text and media coming back."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tooling.core import jsontext
+from tooling.core.errors import Problem
+from tooling.core.jsontext import Json
+
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+PDF = "application/pdf"
+
+
+@dataclass
+class ToolUse:
+    """One call. With a `fault` it cannot run, and the turn's other calls still can."""
+
+    id: str | None
+    name: str
+    arguments: Any
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Media:
+    mime_type: str
+    data: str
+
+
+def tool_use(call_id: str | None, name: Any, arguments: Any) -> ToolUse:
+    if not isinstance(name, str) or not name:
+        return ToolUse(call_id, "", arguments, "The call names no tool.")
+    if isinstance(arguments, str):
+        try:
+            arguments = jsontext.loads(arguments) if arguments.strip() else {}
+        except ValueError as error:
+            return ToolUse(call_id, name, arguments, f"The arguments are not valid JSON: {error}.")
+    if arguments is not None and not isinstance(arguments, dict):
+        return ToolUse(call_id, name, arguments, "The arguments must be a JSON object.")
+    return ToolUse(call_id, name, arguments or {})
+
+
+def required_id(call: Json, key: str) -> str:
+    found = call.get(key)
+    if not isinstance(found, str) or not found:
+        raise Problem(f"Each call needs its {key}, or its result could not be sent back.")
+    return found
+
+
+def objects(value: Any, what: str) -> list[Json]:
+    if value is None:
+        return []
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise Problem(f"The turn's {what} must be a list of objects.")
+    return value
+
+
+def model_message(message: Any, role: str, *keys: str) -> Json:
+    if not isinstance(message, dict) or message.keys().isdisjoint(("role", *keys)):
+        raise Problem(f"The turn must be the model's message: an object with role and {keys[0]}.")
+    if message.get("role") not in (role, None):
+        raise Problem(f'The turn must be the model\'s message, whose role is "{role}".')
+    return message
+
+
+def pieces(result: Json, accepted: Collection[str] = ()) -> list[str | Media]:
+    """An MCP result's content. Media that the provider does not accept becomes a note, never base64 text."""
+    content = result.get("content")
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    found = [_piece(block, accepted) for block in blocks]
+    spoken = any(block.get("type") == "text" and block.get("text") for block in blocks)
+    if not spoken and result.get("structuredContent") is not None:
+        found.insert(0, jsontext.dumps(result["structuredContent"]))
+    # Providers refuse blank text, and their SDKs cannot encode a lone surrogate.
+    return [
+        piece if isinstance(piece, Media) else piece.encode(errors="replace").decode()
+        for piece in found
+        if isinstance(piece, Media) or piece.strip()
+    ] or ["The tool failed and gave no reason." if result.get("isError") else "The tool gave no output."]
+
+
+def _piece(block: Json, accepted: Collection[str]) -> str | Media:
+    source = block["resource"] if isinstance(block.get("resource"), dict) else block
+    if isinstance(text := source.get("text"), str):
+        return text if source is block else f"[Resource {source.get('uri')}]\n{text}"
+    if block.get("type") == "resource_link":
+        about = ": ".join(str(block[key]) for key in ("name", "description") if block.get(key))
+        return f"[Link to {block.get('uri')}] {about}".strip()
+    mime_type = str(source.get("mimeType") or "unknown").lower().replace("image/jpg", "image/jpeg")
+    data = source.get("data") or source.get("blob")
+    if mime_type in accepted and isinstance(data, str):
+        return Media(mime_type, data)
+    return f"[Content of type {mime_type[:100]} was left out, because this API does not take it in a tool result.]"
+
+
+def text_of(found: list[str | Media]) -> str:
+    return "\n".join(piece for piece in found if isinstance(piece, str))

@@ -1,0 +1,175 @@
+"""Ranks tools for a query with BM25F, in memory, so that the order is the same on every database."""
+
+import heapq
+import math
+import re
+import threading
+import unicodedata
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import Stemmer
+
+from tooling.core import limits
+from tooling.core.jsontext import Json
+from tooling.core.keywords import UNSPACED
+
+_TEXT_CHARACTERS = 4000
+_QUERY_TERMS = 64
+_COMPLETIONS = 8
+# Each field's weight and usual length in terms. Fixed lengths let catalogs share a tool's analysis.
+_NAME, _TITLE, _DESCRIPTION, _PARAMETERS = (3.0, 4), (1.5, 4), (1.0, 20), (0.4, 20)
+_K1, _B = 1.2, 0.75
+_GROUP_WEIGHT = 0.5
+
+_RUN = re.compile(rf"([{UNSPACED}]+)|((?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
+_HUMP = re.compile(r"[A-Z]{2,}s?(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+")
+_ACCENT = re.compile("[\u0300-\u036f]")
+_FILLER_TEXT = """a about after all also am an and any are as at be been but by can could d did do does for from had has
+have he her here him his how i if in into is it its just ll m may me my need of on or our please re s she should so some
+such t than that the their them then there these they this those to us ve want was we were what when where which while
+who whose why will with would you your"""
+_FILLER = frozenset(_FILLER_TEXT.split())
+
+_stemmer = Stemmer.Stemmer("english", 0)
+_stemmer_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str
+    description: str
+    schema: Json
+    groups: tuple[str, ...]
+    title: str = ""
+
+
+class Index:
+    """It never changes after it is made, so threads may share it."""
+
+    def __init__(self, documents: Sequence[Document], groups: Mapping[str, str]) -> None:
+        self._size = len(documents)
+        self._named: dict[str, list[int]] = defaultdict(list)
+        self._members: dict[str, list[int]] = defaultdict(list)
+        # Positions and weights stand in two lists: a pair for each would take four times the memory.
+        self._postings: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        for position, document in enumerate(documents):
+            self._named[document.name.casefold()].append(position)
+            for group in document.groups:
+                self._members[group].append(position)
+            fields = (document.name, document.title, document.description, _parameters(document.schema))
+            for term, weight in _weights(*fields).items():
+                positions, weights = self._postings[term]
+                positions.append(position)
+                weights.append(weight)
+        self._names = [document.name for document in documents]
+        self._groups_by_term: dict[str, list[str]] = defaultdict(list)
+        for group, text in groups.items():
+            for term in {*_terms(group, filler=True), *_terms(text)}:
+                self._groups_by_term[term].append(group)
+        self._vocabulary = sorted(self._postings)
+
+    def search(self, query: str) -> Iterator[int]:
+        """Positions of the matching documents, best first. Equal scores go by name."""
+        terms = _query_terms(query)
+        scores = [0.0] * self._size
+        for group, score in self._group_scores(terms).items():
+            for position in self._members.get(group, ()):
+                scores[position] = max(scores[position], _GROUP_WEIGHT * score)
+        for term, share in self._completed(terms):
+            positions, weights = self._postings[term]
+            rarity = share * self._rarity(len(positions))
+            for position, weight in zip(positions, weights, strict=True):
+                scores[position] += rarity * weight
+        for position in self._named.get(query.strip().casefold(), ()):
+            scores[position] = math.inf if self._names[position] == query.strip() else 1e9
+        heap = [(-score, self._names[position], position) for position, score in enumerate(scores) if score]
+        heapq.heapify(heap)
+        while heap:
+            yield heapq.heappop(heap)[2]
+
+    def groups(self, query: str) -> list[str]:
+        """The groups whose name, description or keywords match, best first."""
+        scores = self._group_scores(_query_terms(query))
+        return sorted(scores, key=lambda group: (-scores[group], group))
+
+    def _group_scores(self, terms: Sequence[str]) -> dict[str, float]:
+        scores: dict[str, float] = defaultdict(float)
+        for term in terms:
+            groups = self._groups_by_term.get(term, ())
+            rarity = self._rarity(sum(len(self._members.get(group, ())) for group in groups))
+            for group in groups:
+                scores[group] += rarity
+        return scores
+
+    def _completed(self, terms: Sequence[str]) -> Iterator[tuple[str, float]]:
+        """A term that no tool has may be the start of one: "calc" finds "calculate", at half the weight."""
+        for term in terms:
+            if term in self._postings:
+                yield term, 1.0
+            elif len(term) >= 3:
+                start = bisect_left(self._vocabulary, term)
+                yield from (
+                    (word, 0.5) for word in self._vocabulary[start : start + _COMPLETIONS] if word.startswith(term)
+                )
+
+    def _rarity(self, holders: int) -> float:
+        return math.log(1 + (max(self._size - holders, 0) + 0.5) / (holders + 0.5))
+
+
+def _parameters(schema: Json) -> str:
+    """The names, descriptions and choices of a tool's top-level parameters."""
+    properties = schema.get("properties")
+    words = []
+    for name, parameter in properties.items() if isinstance(properties, dict) else ():
+        words.append(name)
+        if isinstance(parameter, dict):
+            choices = parameter.get("enum")
+            words += [parameter.get("description"), *(choices[:50] if isinstance(choices, list) else ())]
+    return " ".join([word for word in words if isinstance(word, str)])[:_TEXT_CHARACTERS]
+
+
+@lru_cache(maxsize=2 * limits.TOOLS)
+def _weights(name: str, title: str, description: str, parameters: str) -> dict[str, float]:
+    frequency: dict[str, float] = defaultdict(float)
+    for terms, (weight, usual) in (
+        (_terms(name, filler=True), _NAME),
+        (_terms(title), _TITLE),
+        (_terms(description[:_TEXT_CHARACTERS]), _DESCRIPTION),
+        (_terms(parameters), _PARAMETERS),
+    ):
+        each = weight / (1 - _B + _B * len(terms) / usual)
+        for term, count in Counter(terms).items():
+            frequency[term] += each * count
+    return {term: count * (_K1 + 1) / (count + _K1) for term, count in frequency.items()}
+
+
+def _query_terms(query: str) -> list[str]:
+    query = query[:_TEXT_CHARACTERS]
+    terms = _terms(query, singles=False) or _terms(query, filler=True)
+    return list(dict.fromkeys(terms))[:_QUERY_TERMS]
+
+
+def _terms(text: str, *, filler: bool = False, singles: bool = True) -> list[str]:
+    """Stems of words and of their camelCase parts. Unspaced scripts give pairs of characters, and single ones."""
+    terms: list[str] = []
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", text)))
+    for unspaced, word in _RUN.findall(text):
+        if word:
+            terms += _stems(word[:64], filler)
+        else:
+            terms += [unspaced[start : start + 2] for start in range(len(unspaced) - 1)]
+            terms += unspaced if singles or len(unspaced) == 1 else ""
+    return terms
+
+
+@lru_cache(maxsize=65536)
+def _stems(word: str, filler: bool) -> tuple[str, ...]:
+    # The whole word stays beside its parts, so that "github" finds "GitHub".
+    parts = dict.fromkeys(part.casefold() for part in (word, *(_HUMP.findall(word) if word.isascii() else ())))
+    with _stemmer_lock:
+        return tuple(_stemmer.stemWord(part) for part in parts if filler or part not in _FILLER)
