@@ -1,0 +1,116 @@
+"""Requests that take several exchanges: every page of a tool list, and a call that asks for input."""
+
+import asyncio
+from typing import Any
+
+from mcp_types import METHOD_NOT_FOUND, SERVER_INFO_META_KEY
+
+from tooling.core import limits
+from tooling.core.errors import Failure, NoAnswer, NotSent, Rejected
+from tooling.core.jsontext import Json
+from tooling.transports.caller import Caller
+from tooling.transports.mcp import relay
+from tooling.transports.mcp.conversation import Conversation
+from tooling.transports.mcp.route import Listing
+
+INPUT_ROUNDS = 32
+
+
+async def list_tools(talk: Conversation) -> Listing:
+    instructions, capabilities = talk.greeting.get("instructions"), talk.greeting.get("capabilities")
+    capabilities = capabilities if isinstance(capabilities, dict) else {}
+    try:
+        tools = await _pages(talk)
+    except Rejected as refusal:
+        if "tools" in capabilities or (refusal.rpc or {}).get("code") != METHOD_NOT_FOUND:
+            raise
+        tools = []
+    instructions = instructions if isinstance(instructions, str) else ""
+    return Listing(tools, instructions, capabilities, talk.protocol, talk.stateful)
+
+
+async def _pages(talk: Conversation) -> list[Any]:
+    tools: list[Any] = []
+    cursors: set[str] = set()
+    params: Json = {}
+    while True:
+        page = await talk.send("tools/list", params)
+        if not isinstance(page.get("tools"), list):
+            raise NoAnswer("The upstream's answer is not a list of tools.")
+        tools += page["tools"]
+        if len(tools) > limits.TOOLS or len(cursors) > limits.TOOLS:
+            raise Failure(f"The upstream's list runs past the limit of {limits.TOOLS:,} tools.", "limit_exceeded")
+        cursor = page.get("nextCursor")
+        # An empty cursor is a real one in the modern era. Older servers send it to mean the end.
+        if not isinstance(cursor, str) or not (cursor or talk.modern):
+            return tools
+        if cursor in cursors:
+            message = f"The upstream's list repeats a cursor, so it would run past the limit of {limits.TOOLS:,} tools."
+            raise Failure(message, "limit_exceeded")
+        cursors.add(cursor)
+        params = {"cursor": cursor}
+
+
+async def complete(
+    talk: Conversation, method: str, params: Json, caller: Caller | None, schema: Json | None, patience: float
+) -> Json:
+    """A request's final result, or the task that stands for it."""
+    if talk.modern and method == "logging/setLevel":
+        return {}  # Each modern request carries its caller's level.
+    result = await talk.send(method, params, caller, schema, patience)
+    for rounds in range(INPUT_ROUNDS):
+        if result.get("resultType") != "input_required":
+            break
+        again = params | await _answers(result, caller, rounds)
+        try:
+            result = await talk.send(method, again, caller, schema, patience)
+        except NotSent as failure:
+            raise NoAnswer(f"The upstream took the request, and then could not be given its input. {failure}") from None
+    return _unwrap(method, result)
+
+
+async def _answers(result: Json, caller: Caller | None, rounds: int) -> Json:
+    state = {"requestState": result["requestState"]} if isinstance(result.get("requestState"), str) else {}
+    questions = result.get("inputRequests")
+    if state and not questions:
+        await asyncio.sleep(min(0.05 * 2**rounds, 1))
+        return state
+    if not (isinstance(questions, dict) and questions and all(map(_is_question, questions.values()))):
+        raise NoAnswer("The upstream asked for input in a way that could not be read.")
+    questions = {key: {"params": {}, **question} for key, question in questions.items()}
+    return state | {"inputResponses": await relay.ask(caller, questions)}
+
+
+def _is_question(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and str(value.get("method")) in relay.QUESTIONS
+        and isinstance(value.get("params", {}), dict)
+    )
+
+
+def _unwrap(method: str, result: Json) -> Json:
+    kind = result.get("resultType", "complete")
+    if kind == "task" and isinstance(result.get("taskId"), str):
+        return result
+    if kind == "input_required":
+        raise NoAnswer(f"The upstream still wanted input after the limit of {INPUT_ROUNDS} rounds.")
+    if kind != "complete" or (method == "tools/call" and not _is_tool_result(result)):
+        raise NoAnswer("The upstream's answer is not a usable result.")
+    result.pop("resultType", None)
+    if isinstance(meta := result.get("_meta"), dict) and meta.pop(SERVER_INFO_META_KEY, None) and not meta:
+        del result["_meta"]
+    if method == "tools/call":
+        result.setdefault("content", [])
+    return result
+
+
+def _is_tool_result(result: Json) -> bool:
+    content = result.get("content", [] if "structuredContent" in result else None)
+    return (
+        isinstance(content, list)
+        and all(isinstance(block, dict) and isinstance(block.get("type"), str) for block in content)
+        and all(isinstance(block.get("text"), str) for block in content if block["type"] == "text")
+        and isinstance(result.get("isError"), bool | None)
+        and isinstance(result.get("_meta"), dict | None)
+    )
