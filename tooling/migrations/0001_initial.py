@@ -201,6 +201,7 @@ class Migration(migrations.Migration):
             fields=[
                 ("name", models.TextField(primary_key=True, serialize=False)),
                 ("value", models.BinaryField()),
+                ("expires_at", models.DateTimeField(null=True)),
             ],
         ),
         migrations.CreateModel(
@@ -276,6 +277,19 @@ class Migration(migrations.Migration):
                 ("due_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("prober", models.TextField(null=True)),
             ],
+        ),
+        migrations.CreateModel(
+            name="Connection",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("session_id", models.TextField()),
+                ("upstream", models.TextField()),
+                ("process", models.TextField()),
+                ("connection", models.TextField(default="")),
+            ],
+            options={
+                "constraints": [models.UniqueConstraint(fields=("session_id", "upstream"), name="connection_once")],
+            },
         ),
         migrations.CreateModel(
             name="Credential",
@@ -473,21 +487,6 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
-            name="Connection",
-            fields=[
-                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("upstream", models.TextField()),
-                ("process", models.TextField()),
-                ("connection", models.TextField(default="")),
-                (
-                    "session",
-                    models.ForeignKey(
-                        db_index=False, on_delete=django.db.models.deletion.CASCADE, to="tooling.session"
-                    ),
-                ),
-            ],
-        ),
-        migrations.CreateModel(
             name="Tool",
             fields=[
                 ("key", models.TextField(primary_key=True, serialize=False)),
@@ -570,7 +569,7 @@ class Migration(migrations.Migration):
             model_name="receipt",
             index=models.Index(
                 condition=models.Q(("caller__isnull", False)),
-                fields=["caller", "fingerprint"],
+                fields=["fingerprint", "caller"],
                 name="receipt_resendable",
             ),
         ),
@@ -610,9 +609,5 @@ class Migration(migrations.Migration):
                 ),
                 name="known_state",
             ),
-        ),
-        migrations.AddConstraint(
-            model_name="connection",
-            constraint=models.UniqueConstraint(fields=("session", "upstream"), name="connection_once"),
         ),
     ]

@@ -71,3 +71,4 @@ class Secret(models.Model):
 
     name = models.TextField(primary_key=True)
     value = models.BinaryField()
+    expires_at = models.DateTimeField(null=True)  # of an OAuth record, whose name starts with "oauth."

@@ -78,7 +78,7 @@ class Receipt(models.Model):
                 models.Index(fields=[name, "id"], condition=Q(**{f"{name}__isnull": False}), name=f"receipt_by_{name}")
                 for name in ("user", "approver", "parent")
             ),
-            models.Index(fields=["caller", "fingerprint"], condition=Q(caller__isnull=False), name="receipt_resendable"),
+            models.Index(fields=["fingerprint", "caller"], condition=Q(caller__isnull=False), name="receipt_resendable"),
             models.Index(fields=["state", "agent"], condition=Q(state="unknown"), name="receipt_unknown"),
         ]
 

@@ -91,10 +91,10 @@ class ToolState(models.Model):
 class Connection(models.Model):
     """Which process holds a session's connection to a stateful upstream."""
 
-    session = models.ForeignKey(Session, models.CASCADE, db_index=False)
+    session_id = models.TextField()  # empty where sessions share the connection
     upstream = models.TextField()
     process = models.TextField()
     connection = models.TextField(default="")  # changes when the upstream's state was lost
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["session", "upstream"], name="connection_once")]
+        constraints = [models.UniqueConstraint(fields=["session_id", "upstream"], name="connection_once")]
