@@ -67,10 +67,7 @@ class _Bridge(httpx2.AsyncBaseTransport):
         if response.content_type == "text/event-stream":
             return httpx2.Response(200, headers=headers, stream=_Events(response))
         message = await read_message(response)
-        if "error" in message:
-            raise messages.failure(message["error"])
-        if "result" not in message or message["id"] != sent.get("id"):
-            raise NoAnswer(messages.UNREADABLE)
+        messages.result(message, sent.get("id"))
         return httpx2.Response(200, headers=headers | {"content-type": "application/json"}, content=_tame(message))
 
 

@@ -140,7 +140,9 @@ class Connection:
                 self.talk, self.way = talk, self.way._replace(discover=talk.modern)
                 self._upstream.failures, self._upstream.failed = 0, None
                 self._started.set_result(talk)
-                if self._shared:
+                if not talk.open:
+                    self.retire()
+                elif self._shared:
                     talk.listen()
                 await self._ending.wait()
         except Exception as error:
@@ -155,9 +157,9 @@ class Connection:
             streams = await stack.enter_async_context(bridge.dial(endpoint, spec.url, self.way.sse))
         else:
             streams = await stack.enter_async_context(stdio.spawn(spec, self._upstream.add_stderr))
-        talk = Conversation(streams, self._relay, endpoint, self.way.sse)
+        talk = Conversation(streams, self._relay, endpoint, self.way.sse, self._lost)
         stack.push_async_callback(talk.stop)
-        await talk.start(self._lost)
+        await talk.start()
         await talk.greet(self.way.discover, self._declared)
         return talk
 

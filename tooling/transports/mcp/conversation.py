@@ -30,11 +30,19 @@ LEAN_METHODS = ("tools/call",)
 CLIENT = {"name": "toolcrib", "version": version("toolcrib")}
 _EXTENSIONS: Json = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 _NAMED_BY = {**inbound.NAME_BEARING_METHODS, **dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), "taskId")}
+_ENVELOPE = ("progressToken", "io.modelcontextprotocol/")
 _TRACE = TraceContextTextMapPropagator()
 
 
 class Conversation:
-    def __init__(self, streams: tuple[Any, Any], to: relay.Relay, endpoint: Endpoint | None, sse: bool) -> None:
+    def __init__(
+        self,
+        streams: tuple[Any, Any],
+        to: relay.Relay,
+        endpoint: Endpoint | None,
+        sse: bool,
+        on_closed: Callable[[], None],
+    ) -> None:
         self.protocol = ""
         self.greeting: Json = {}  # The result of `server/discover` or `initialize`.
         self.stateful = True
@@ -42,7 +50,8 @@ class Conversation:
         self._dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(*streams)
         self._relay = to
         self._endpoint = endpoint
-        self._sse = sse
+        self._streamable = None if sse else endpoint
+        self._on_closed = on_closed
         self._numbers = itertools.count(1)
         self._errands: set[asyncio.Task[None]] = set()
 
@@ -50,7 +59,7 @@ class Conversation:
     def modern(self) -> bool:
         return self.protocol == LATEST_MODERN_VERSION
 
-    async def start(self, on_closed: Callable[[], None]) -> None:
+    async def start(self) -> None:
         async def question(_: object, method: str, params: Any) -> Json:
             return await self._relay.answer(self._relay.owner(), method, params or {})
 
@@ -63,8 +72,7 @@ class Conversation:
                 # Notices are taken as they are read, so that none arrives after its request's result.
                 await self._dispatcher.run(question, cast(Any, None), notice)
             finally:
-                self.open = False
-                on_closed()
+                self._closed()
 
         self._spawn(run())
         await asyncio.sleep(0)
@@ -83,7 +91,7 @@ class Conversation:
                 modern = (refusal.rpc or {}).get("code") == types.UNSUPPORTED_PROTOCOL_VERSION
                 if not (discover and modern and await self._discover()):
                     raise
-        self.stateful = not self._endpoint or self._sse or bool(self._endpoint.session_id)
+        self.stateful = not self._streamable or bool(self._streamable.session_id)
 
     async def _discover(self) -> bool:
         self.protocol = LATEST_MODERN_VERSION
@@ -104,11 +112,11 @@ class Conversation:
         await self._dispatcher.notify("notifications/initialized", None, {"headers": headers})
         if self._endpoint:
             # The SDK posts in order, so an answer to this shows that a lean call cannot overtake the notice.
-            with suppress(Rejected):
+            with suppress(Rejected, NoAnswer):
                 await self.send("ping", {})
 
     def listen(self) -> None:
-        """Subscribe a modern upstream's changes of its tool list. In the handshake era they come unasked."""
+        """Subscribe to a modern upstream's changes of its tool list. In the handshake era they come unasked."""
 
         async def keep_listening() -> None:
             while True:
@@ -148,9 +156,9 @@ class Conversation:
     ) -> Json:
         params = self._stamp(number, params, caller)
         headers = self._headers(method, params, schema)
-        if self._endpoint and not self._sse and method in LEAN_METHODS:
+        if self._streamable and method in LEAN_METHODS:
             request = {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
-            return await self._post(self._endpoint, request, headers, caller, patience)
+            return await self._post(self._streamable, request, headers, caller, patience)
         if self._endpoint:
             _check_encodable(params)
         # The SDK's own span would quote the upstream's error text, which may hold secrets.
@@ -166,6 +174,8 @@ class Conversation:
             raise carried.failure from None
         except MCPError as error:
             if type(error) is not MCPError:  # The subclasses are the SDK's own words, not the upstream's.
+                if not self._streamable:
+                    self._closed()  # At once, or the next request would be lost on it too.
                 raise NoAnswer(messages.LOST) from None
             data = {} if error.data is None else {"data": error.data}
             raise messages.failure({"code": error.code, "message": error.message, **data}) from None
@@ -199,7 +209,8 @@ class Conversation:
             (await lean.post(endpoint, reply, {inbound.MCP_PROTOCOL_VERSION_HEADER: self.protocol})).release()
 
     def _stamp(self, number: int, params: Json, caller: Caller | None) -> Json:
-        meta = dict(params.get("_meta") or {})
+        # The caller's own envelope stays behind: its progress token could be another caller's here.
+        meta = {key: value for key, value in (params.get("_meta") or {}).items() if not key.startswith(_ENVELOPE)}
         _TRACE.inject(meta)
         if caller and caller.wants_progress:
             meta["progressToken"] = number
@@ -209,7 +220,7 @@ class Conversation:
             meta[types.CLIENT_CAPABILITIES_META_KEY] = relay.capabilities(caller) | _EXTENSIONS
             if caller and caller.log_level:
                 meta[types.LOG_LEVEL_META_KEY] = caller.log_level
-        return {**params, "_meta": meta} if meta else params
+        return {**params, "_meta": meta} if meta or "_meta" in params else params
 
     def _headers(self, method: str, params: Json, schema: Json | None) -> dict[str, str]:
         if not (self._endpoint and self.protocol):
@@ -227,6 +238,10 @@ class Conversation:
             except ValueError:
                 raise NotSent("A value that must travel in a header is not valid text.") from None
         return headers
+
+    def _closed(self) -> None:
+        self.open = False
+        self._on_closed()
 
     def _spawn(self, errand: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(errand)

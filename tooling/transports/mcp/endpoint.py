@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import aiohttp
 import httpx2
 from mcp.client.oauth import Challenge
+from mcp_types import METHOD_NOT_FOUND
 from multidict import CIMultiDict
 
 from tooling.core import limits
@@ -21,6 +22,11 @@ CONNECT_SECONDS = 10.0
 SESSION_HEADER = "mcp-session-id"
 # How a server says, with HTTP 400, that it no longer knows our session or speaks our version.
 _FORGOTTEN = re.compile(r"session|not initialized|protocol version", re.IGNORECASE)
+_HINTS = {
+    401: "it wants credentials; check its headers or oauth.",
+    403: "its credentials do not allow this.",
+    404: "check the path in its url.",
+}
 
 
 class Expired(NotSent):
@@ -99,13 +105,12 @@ class Endpoint:
             error = None
         if error and error["message"] in (messages.UNREADABLE, messages.TOO_LARGE):
             error = None
-        # Only the handshake era has sessions, and only the modern one answers an unknown method with 404.
-        if response.status == 404 and in_session:
+        if response.status == 404 and in_session and not (error and error["code"] == METHOD_NOT_FOUND):
             self._on_forgotten()
             return Expired("The upstream has ended its session.")
         if response.status == 400 and posted and (_FORGOTTEN.search(error["message"]) if error else in_session):
             self._on_forgotten()
-        return Refused(response.status, error["message"] if error else "", error)
+        return Refused(response.status, error["message"] if error else _HINTS.get(response.status, ""), error)
 
 
 async def read_message(response: aiohttp.ClientResponse) -> Json:

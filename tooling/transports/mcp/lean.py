@@ -36,14 +36,7 @@ async def call(
             response = await _resume(endpoint, headers, seen)
     if reply is None:
         raise NoAnswer(messages.LOST)
-    if reply.get("id") not in (request["id"], None):
-        raise NoAnswer(messages.UNREADABLE)
-    if "error" in reply:
-        raise messages.failure(reply["error"])
-    if "result" not in reply:
-        raise NoAnswer(messages.UNREADABLE)
-    result: Json = reply["result"]
-    return result
+    return messages.result(reply, request["id"])
 
 
 async def _follow(

@@ -88,11 +88,21 @@ def parse(data: bytes) -> Json:
             return {**message, "jsonrpc": "2.0", "params": params if isinstance(params, dict) else {}}
         case {"error": {"code": int(), "message": str(text)} as error}:
             return {"jsonrpc": "2.0", "id": message.get("id"), "error": {**error, "message": jsontext.storable(text)}}
-        case {"id": answered, "result": dict(result)}:
-            return {"jsonrpc": "2.0", "id": answered, "result": result}
+        case {"id": answered, "result": dict(found)}:
+            return {"jsonrpc": "2.0", "id": answered, "result": found}
         case {"id": answered} if "jsonrpc" in message:
             return _fault(answered, UNREADABLE)
     return _fault(None, UNREADABLE)
+
+
+def result(reply: Json, number: object) -> Json:
+    """The result in the reply to this request. An error may lack the id, if the server never read that far."""
+    ours = str(reply.get("id")) == str(number)
+    if "error" in reply and (ours or reply.get("id") is None):
+        raise failure(reply["error"])
+    if not ours or not isinstance(found := reply.get("result"), dict):
+        raise NoAnswer(UNREADABLE)
+    return found
 
 
 def failure(error: Json) -> Failure:

@@ -7,6 +7,7 @@ import aiohttp
 import httpx2
 from mcp.client import oauth
 
+from tooling.core import jsontext
 from tooling.core.errors import NotSent, Problem, SignInNeeded
 from tooling.core.specs import OAuthSpec
 from tooling.transports.mcp.network import guarded_session
@@ -47,7 +48,9 @@ class Grants:
                 server_settings={url: self._settings(spec)},
                 http_client_factory=lambda: httpx2.AsyncClient(transport=_Guarded(), trust_env=False),
             )
-            auth = app.auth(url, user_id=route.name)
+            # The SDK remembers a refusal for a while. A corrected secret must not wait for that.
+            account = jsontext.digest(spec.client_secret) if spec.grant == "client_credentials" else None
+            auth = app.auth(url, user_id=route.name, account=account)
             self._known[route.name] = (url, spec), auth
         return auth
 
@@ -97,7 +100,8 @@ class _Guarded(httpx2.AsyncBaseTransport):
                 guarded_session() as http,
                 http.request(request.method, str(request.url), headers=dict(request.headers), data=body) as response,
             ):
-                while len(content) < DOCUMENT_BYTES and (chunk := await response.content.readany()):
+                room = 0 if response.content_type == "text/event-stream" else DOCUMENT_BYTES
+                while len(content) < room and (chunk := await response.content.readany()):
                     content += chunk
         except (aiohttp.ClientError, OSError):
             raise httpx2.TransportError("the request failed") from None
