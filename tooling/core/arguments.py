@@ -4,23 +4,32 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice, repeat
 from typing import Any
 
 import jsonschema_rs
 
 from tooling.core import limits
-from tooling.core.jsontext import storable
-from tooling.core.schemas import respell
+from tooling.core.jsontext import Json, storable
+from tooling.core.schemas import References, respell
 
 MAX_PROBLEMS = 20
 PROBLEM_CHARACTERS = 300
 
-_PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
+_OPTIONS: dict[str, Any] = {
+    "offline": True,
+    "mask": "the value",
+    # Formats stay annotations in every dialect: servers read "uri" and "date-time" more loosely than the RFCs.
+    "validate_formats": False,
+    "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000),
+}
+_MISMATCH = "the value does not match the schema"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# The library builds every error before it yields one, so a value with more parts gets only its first.
-_PARTS_FOR_ALL_PROBLEMS = 1000
+# The library's verdict is always quick, but it builds every error before it yields one, and under a recursive
+# union their number doubles with each level. Past this many steps a value gets a shorter explanation.
+_EXPLAINING_STEPS = 5000
+_UNION = re.compile('"(?:anyOf|oneOf)"')
 # Python neither reads nor writes a longer integer as text.
 _LONGEST_INTEGER = 10**4300
 _Kind = jsonschema_rs.ValidationErrorKind
@@ -32,8 +41,7 @@ class Validator:
     def __init__(self, schema: Any) -> None:
         self.fault: str | None = None
         try:
-            self._schema = _well_formed(schema)
-            self._compiled = _compile(self._schema)
+            self._schema, self._compiled = _compile(_well_formed(schema))
         except jsonschema_rs.ValidationError as error:
             self.fault = _sentence(error)
         except (ValueError, TypeError, RecursionError, jsonschema_rs.ReferencingError) as error:
@@ -48,34 +56,71 @@ class Validator:
                 return self._problems(value)
             except UnicodeEncodeError:
                 return self._problems(_well_formed(value))
-        except (ValueError, TypeError, RecursionError):
+        except (ValueError, TypeError, AttributeError, RecursionError):
             return ["the value is not JSON, or is nested too deeply to check"]
 
     def _problems(self, value: Any) -> list[str]:
         if self._compiled.is_valid(value):
             return []
+        costly = any(True for _ in islice(_steps(self._schema, value), _EXPLAINING_STEPS, None))
+        if costly and _UNION.search(json.dumps(self._schema)):
+            return self._blame(value)
         try:
             self._compiled.validate(value)
         except jsonschema_rs.ValidationError as first:
-            if isinstance(first.kind, _Kind.BacktrackLimitExceeded) or _many_parts(value):
+            if costly or isinstance(first.kind, _Kind.BacktrackLimitExceeded):
                 return [_sentence(first)]
         sentences = [_sentence(error) for error in islice(self._compiled.iter_errors(value), MAX_PROBLEMS)]
-        return list(dict.fromkeys(sentences)) or ["the value does not match the schema"]
+        return list(dict.fromkeys(sentences)) or [_MISMATCH]
+
+    def _blame(self, value: Any) -> list[str]:
+        """Name the top-level properties at fault, from verdicts alone."""
+        if not isinstance(value, dict):
+            return [_MISMATCH]
+        found = [f"{place([key])}: it is required" for key in self._schema.get("required", ()) if key not in value]
+        parts = jsonschema_rs.validator_map_for(self._schema, **_OPTIONS)
+        for key in self._schema.get("properties", ()):
+            part = parts.get(f"#/properties/{key.replace('~', '~0').replace('/', '~1')}")
+            if part and key in value and not part.is_valid(value[key]):
+                found.append(f"{place([key])}: {_MISMATCH}")
+        return found[:MAX_PROBLEMS] or [_MISMATCH]
 
 
-def _compile(schema: Any) -> jsonschema_rs.Validator:
-    # Formats stay annotations in every dialect: servers read "uri" and "date-time" more loosely than the RFCs.
-    build = partial(
-        jsonschema_rs.validator_for, offline=True, mask="the value", validate_formats=False, pattern_options=_PATTERNS
-    )
-    if isinstance(schema, bool):
-        return build(schema)
-    if not isinstance(schema, dict):
+def _compile(schema: Any) -> tuple[Any, jsonschema_rs.Validator]:
+    if not isinstance(schema, dict | bool):
         raise ValueError("the schema is not a JSON object")
-    try:
-        return build(schema)
-    except jsonschema_rs.ValidationError:
-        return build(respell(schema, tuples="draft-0" not in str(schema.get("$schema"))))
+    with suppress(jsonschema_rs.ValidationError):
+        return schema, jsonschema_rs.validator_for(schema, **_OPTIONS)
+    assert isinstance(schema, dict)
+    schema = respell(schema, tuples="draft-0" not in str(schema.get("$schema")))
+    return schema, jsonschema_rs.validator_for(schema, **_OPTIONS)
+
+
+def _steps(root: Any, value: Any) -> Iterator[None]:
+    """One step for each time that a subschema may be applied to a part of the value."""
+    references = References(root)
+    pending = [iter([(root, value)])]
+    while pending:
+        for schema, part in pending.pop():
+            yield None
+            if isinstance(schema, dict):
+                pending.append(_applied(schema, part, references))
+
+
+def _applied(schema: Json, part: Any, references: References) -> Iterator[tuple[Any, Any]]:
+    in_place = [references.target(schema), schema.get("then"), schema.get("else")]
+    in_place += schema.get("dependentSchemas", {}).values()
+    in_place += [branch for keyword in ("allOf", "anyOf", "oneOf") for branch in schema.get(keyword, ())]
+    yield from ((child, part) for child in in_place if child)
+    if isinstance(part, dict):
+        named, others = schema.get("properties", {}), schema.get("additionalProperties")
+        patterned = schema.get("patternProperties", {}).values()
+        yield from ((child, item) for key, item in part.items() for child in (named.get(key, others), *patterned))
+    elif isinstance(part, list):
+        first, rest = schema.get("prefixItems", ()), schema.get("items")
+        if isinstance(rest, list):
+            first, rest = rest, schema.get("additionalItems")
+        yield from zip(chain(first, repeat(rest)), part, strict=False)
 
 
 def schema_fault(schema: Any) -> str | None:
@@ -151,10 +196,6 @@ def _parts(value: Any) -> Iterator[Any]:
             pending += part.values()
         elif isinstance(part, list):
             pending += part
-
-
-def _many_parts(value: Any) -> bool:
-    return any(True for _ in islice(_parts(value), _PARTS_FOR_ALL_PROBLEMS, None))
 
 
 def _well_formed(value: Any) -> Any:

@@ -2,9 +2,14 @@
 
 import re
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from tooling.core.jsontext import Json
+
+NAMING = ("$id", "$anchor", "$dynamicAnchor")
+REFERRING = ("$ref", "$dynamicRef", "$recursiveRef")
 
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 _DIRECT = {
@@ -48,3 +53,40 @@ def _escape(found: re.Match[str]) -> str:
     r"""JavaScript reads the dash of [\w-.] as a dash, and Python ends a text with \Z."""
     text = found[0]
     return f"{text[:2]}\\-" if len(text) == 3 else "$" if text == r"\Z" else text
+
+
+class References:
+    """Follows references inside one schema. It serves rewrites and estimates; the validator has its own."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+
+    def target(self, schema: Json) -> Json | None:
+        """What `schema` refers to: None if it holds no reference, and {} if the reference leads nowhere."""
+        for keyword in REFERRING:
+            if isinstance(schema.get(keyword), str):
+                return self._resolve(schema[keyword])
+        return None
+
+    def _resolve(self, reference: str) -> Json:
+        base, _, fragment = reference.partition("#")
+        target: Any = self._named.get(base.rpartition("/")[2], {}) if base else self._root
+        if fragment and not fragment.startswith("/"):
+            return self._named.get(fragment, {})
+        try:
+            for step in unquote(fragment).split("/")[1:]:
+                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return {}
+        return target if isinstance(target, dict) else {}
+
+    @cached_property
+    def _named(self) -> dict[str, Json]:
+        named: dict[str, Json] = {}
+        pending = [self._root]
+        for schema in pending:
+            map_children(schema, pending.append)
+            for key in NAMING:
+                if isinstance(schema.get(key), str):
+                    named.setdefault(schema[key].strip("#").rpartition("/")[2], schema)
+        return named

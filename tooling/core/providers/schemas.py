@@ -4,18 +4,14 @@ The rewrite only guides the model, and may allow more than the original. Calls a
 """
 
 from contextlib import suppress
-from functools import cached_property, reduce
-from typing import Any
-from urllib.parse import unquote
+from functools import reduce
 
 from tooling.core.jsontext import Json, canonical
-from tooling.core.schemas import map_children, respell
+from tooling.core.schemas import NAMING, REFERRING, References, map_children, respell
 
 # How many characters writing out references may add to one schema.
 _GROWTH = 30_000
-_NAMING = ("$id", "$anchor", "$dynamicAnchor")
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_DROPPED = {*_NAMING, *_REFERENCES, "$recursiveAnchor", "$schema", "$vocabulary", "$comment", "$defs", "definitions"}
+_DROPPED = {*NAMING, *REFERRING, "$recursiveAnchor", "$schema", "$vocabulary", "$comment", "$defs", "definitions"}
 _DROPPED |= {"x-mcp-header", "discriminator"}  # A discriminator's mapping points into $defs.
 
 
@@ -43,7 +39,7 @@ class _Outgrown(Exception):
 
 class _Inliner:
     def __init__(self, root: Json, depth: int) -> None:
-        self._root, self._depth = root, depth
+        self._references, self._depth = References(root), depth
         self._growth = 0
         self._seen: set[int] = set()
 
@@ -56,36 +52,12 @@ class _Inliner:
                 raise _Outgrown
         self._seen.add(id(schema))
         own = map_children(own, lambda child: self.inline(child, within))
-        reference = next((schema[key] for key in _REFERENCES if key in schema), None)
-        if not isinstance(reference, str):
+        target = self._references.target(schema)
+        if target is None:
             return own
-        target = self._resolve(reference)
         if id(target) in within or len(within) >= self._depth:
             return ({"type": target["type"]} if "type" in target else {}) | own
         return _both(self.inline(target, (*within, id(target))), own)
-
-    def _resolve(self, reference: str) -> Json:
-        base, _, fragment = reference.partition("#")
-        target: Any = self._named.get(base.rpartition("/")[2], {}) if base else self._root
-        if fragment and not fragment.startswith("/"):
-            return self._named.get(fragment, {})
-        try:
-            for step in unquote(fragment).split("/")[1:]:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            return {}
-        return target if isinstance(target, dict) else {}
-
-    @cached_property
-    def _named(self) -> dict[str, Json]:
-        named: dict[str, Json] = {}
-        pending = [self._root]
-        for schema in pending:
-            map_children(schema, pending.append)
-            for key in _NAMING:
-                if isinstance(schema.get(key), str):
-                    named.setdefault(schema[key].strip("#").rpartition("/")[2], schema)
-        return named
 
 
 def _complete(schema: Json) -> Json:
@@ -110,7 +82,8 @@ def _flatten(schema: Json) -> Json:
     for keyword in ("anyOf", "oneOf"):
         if branches := _branches(schema, keyword):
             either = _either(branches)
-            flat = _both(either, flat)
+            # What one branch says of a shared property must not bind the others.
+            flat = _both(either, flat) | {"properties": either["properties"] | flat.get("properties", {})}
             if note := _choice(branches, either.get("required", []), keyword):
                 flat["description"] = f"{flat.get('description', '')} {note}".strip()
     return flat

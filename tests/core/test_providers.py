@@ -1,0 +1,203 @@
+import base64
+import copy
+import json
+
+import pytest
+from anthropic import types as anthropic
+from google.genai import types as gemini
+from openai.types import chat, responses
+from openai.types.responses.response_input_param import FunctionCallOutput
+
+from tests.benchmarks.providers import TYPES, adapter, checked_schema
+from tooling.core import limits
+from tooling.core.arguments import Validator
+from tooling.core.errors import Problem, TooLarge
+from tooling.core.providers import ToolUse, export, parse_turn, reply
+
+every_provider = pytest.mark.parametrize("format", TYPES)
+COLOUR = {"type": "string", "enum": ["red", "blue"]}
+PNG = base64.b64encode(b"\x89PNG\xff\xfe\xfd").decode()
+USES = [ToolUse("1", "look", {}), ToolUse("2", "pay", {})]
+RESULTS = [
+    {
+        "content": [{"type": "text", "text": "seen"}, {"type": "image", "mimeType": "image/png", "data": PNG}],
+        "_meta": {"toolcrib/receipt": {"id": "r"}},
+    },
+    {"content": [{"type": "text", "text": "no funds", "_meta": {"a": 1}}], "isError": True},
+]
+
+
+def exported(format, schema):
+    before = copy.deepcopy(schema)
+    result = checked_schema(format, {"name": "paint", "description": "Paints.", "inputSchema": schema})
+    assert schema == before
+    return result
+
+
+@every_provider
+def test_c3_c4_references_are_written_out_and_root_keywords_kept(format):
+    reference = {"$ref": "#/$defs/a~1b"}
+    root = {"type": "object", "required": ["$ref"], "additionalProperties": False, "description": "Root."}
+    properties = {"$ref": reference | {"description": "Own."}, "maybe": {"anyOf": [reference, {"type": "null"}]}}
+    assert exported(format, root | {"$defs": {"a/b": COLOUR}, "properties": properties}) == root | {
+        "properties": {"$ref": COLOUR | {"description": "Own."}, "maybe": {"anyOf": [COLOUR, {"type": "null"}]}}
+    }
+
+
+@every_provider
+def test_c5_a_root_union_becomes_an_object_that_takes_each_branch(format):
+    branches = [
+        {"type": "object", "properties": {"by": {"const": key}, key: COLOUR}, "required": ["by", key]} for key in "ab"
+    ]
+    schema = exported(format, {"oneOf": branches, "allOf": [{"properties": {"n": {}}, "required": ["n"]}]})
+    assert sorted(schema["required"]) == ["by", "n"]
+    assert schema["description"] == 'Give exactly one of: by = "a" and a; by = "b" and b.'
+    for key in "ab":
+        assert Validator(schema).problems({"by": key, key: "red", "n": 1}) == []
+    assert Validator(schema).problems({"by": "c", "n": 1})
+
+
+def test_a_branch_that_narrows_a_shared_property_does_not_bind_the_others():
+    narrow = {"properties": {"mode": {"const": "a"}}, "required": ["x"]}
+    schema = exported("openai", {"properties": {"mode": {"type": "string"}}, "anyOf": [narrow, {"required": ["y"]}]})
+    assert Validator(schema).problems({"mode": "b", "y": 1}) == []
+
+
+@every_provider
+def test_a_recursive_schema_is_cut_where_it_recurs(format):
+    node = {"$anchor": "node", "type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#node"}}}}
+    assert exported(format, {"$ref": "#/definitions/node", "definitions": {"node": node}}) == {
+        "type": "object",
+        "properties": {"kids": {"type": "array", "items": {"type": "object"}}},
+    }
+
+
+def test_references_that_multiply_stay_small():
+    levels = {
+        str(n): {"type": "object", "properties": {side: {"$ref": f"#/$defs/{n + 1}"} for side in "abcd"}}
+        for n in range(40)
+    }
+    schema = exported("anthropic", {"$defs": levels | {"40": COLOUR}, "$ref": "#/$defs/0"})
+    assert len(json.dumps(schema)) < 60_000
+    assert list(schema["properties"]["a"]["properties"]) == list("abcd")
+
+
+def test_older_spellings_and_bare_schemas():
+    properties = {
+        "pair": {"type": "array", "items": [COLOUR], "additionalItems": False},
+        "page": {"minimum": 0, "exclusiveMinimum": True, "default": {"$ref": "data"}},
+        "any": True,
+        "never": False,
+    }
+    assert exported("openai", {"properties": properties})["properties"] == {
+        "pair": {"type": "array", "prefixItems": [COLOUR], "items": {}, "maxItems": 1},
+        "page": {"exclusiveMinimum": 0, "default": {"$ref": "data"}},
+        "any": {},
+    }
+    assert exported("openai", {}) == {"type": "object", "properties": {}}
+    assert exported("gemini", {"properties": {"a": {"const": "x"}}})["properties"] == {"a": {"enum": ["x"]}}
+
+
+def test_mcp_is_unchanged_and_no_tools_is_an_empty_list():
+    tools = [{"name": "a", "inputSchema": {"anyOf": [{}]}}]
+    assert export("mcp", tools) == tools
+    assert export("gemini", []) == reply("anthropic", [], []) == []
+    with pytest.raises(Problem, match="openai-responses"):
+        export("other", tools)
+
+
+def turn(format, calls):
+    """An assistant turn as its SDK dumps it."""
+    if format == "openai":
+        made = [{"id": i, "type": "function", "function": {"name": n, "arguments": json.dumps(a)}} for i, n, a in calls]
+        return chat.ChatCompletionMessage(role="assistant", tool_calls=made or None).model_dump()
+    if format == "openai-responses":
+        made = [{"type": "function_call", "call_id": i, "name": n, "arguments": json.dumps(a)} for i, n, a in calls]
+        thought = {"type": "reasoning", "id": "r", "summary": []}
+        return [thought, *(responses.ResponseFunctionToolCall(**call, id="item").model_dump() for call in made)]
+    if format == "anthropic":
+        made = [anthropic.ToolUseBlock(type="tool_use", id=i, name=n, input=a).model_dump() for i, n, a in calls]
+        return {"role": "assistant", "content": [{"type": "text", "text": "On it."}, *made]}
+    made = [gemini.Part(function_call=gemini.FunctionCall(id=i, name=n, args=a)) for i, n, a in calls]
+    return gemini.Content(role="model", parts=[gemini.Part(text="On it."), *made]).model_dump()
+
+
+@every_provider
+def test_turns_keep_their_order_and_repeated_ids(format):
+    calls = [("same", "look", {"n": 10**30}), ("same", "pay", {})]
+    assert parse_turn(format, turn(format, calls)) == [ToolUse(*call) for call in calls]
+    assert parse_turn(format, turn(format, [])) == []
+    assert len(parse_turn(format, turn(format, calls[:1] * limits.TURN_CALLS))) == limits.TURN_CALLS
+    with pytest.raises(TooLarge, match="64"):
+        parse_turn(format, turn(format, calls[:1] * (limits.TURN_CALLS + 1)))
+
+
+def test_whole_responses_single_items_and_camel_case():
+    calls = [("1", "look", {})]
+    items = turn("openai-responses", calls)
+    assert parse_turn("openai-responses", {"output": items}) == parse_turn("openai-responses", items[1]) == USES[:1]
+    assert parse_turn("openai", {"choices": [{"message": turn("openai", calls)}]}) == USES[:1]
+    response = {"candidates": [{"content": {"parts": [{"functionCall": {"name": "look"}}]}}]}
+    assert parse_turn("gemini", response) == [ToolUse(None, "look", {})]
+
+
+def test_one_bad_call_fails_alone():
+    texts = ['{"a": ', "[1]", "[" * 100_000, "", '{"a": 1}']
+    calls = [{"id": "c", "function": {"name": "f", "arguments": text}} for text in texts]
+    uses = parse_turn("openai", {"tool_calls": [{"id": "c", "type": "custom"}, {"id": "c", "function": {}}, *calls]})
+    assert [bool(use.fault) for use in uses] == [True] * 5 + [False] * 2
+    assert [use.arguments for use in uses[5:]] == [{}, {"a": 1}]
+
+
+@every_provider
+def test_malformed_turns_and_another_providers_turns_are_refused(format):
+    foreign = [turn(other, [("1", "look", {})]) for other in TYPES if other != format]
+    for message in [None, "hello", {}, [1], {"role": "user", "content": "hello"}, *foreign]:
+        with pytest.raises(Problem):
+            parse_turn(format, message)
+
+
+def test_openai_reply():
+    seen, failed = reply("openai", USES, RESULTS)
+    assert adapter(chat.ChatCompletionToolMessageParam).validate_python(seen) == seen
+    assert seen["content"].startswith("seen\n[Content of type image/png was left out")
+    assert failed == {"role": "tool", "tool_call_id": "2", "content": "Error: no funds"}
+
+
+def test_responses_reply():
+    items = reply("openai-responses", USES, RESULTS)
+    assert adapter(list[FunctionCallOutput]).validate_python(items) == items
+    assert items[0]["output"][1] == {"type": "input_image", "image_url": f"data:image/png;base64,{PNG}"}
+    assert items[1] == {"type": "function_call_output", "call_id": "2", "output": "Error: no funds"}
+
+
+def test_anthropic_reply():
+    [message] = reply("anthropic", USES, RESULTS)
+    for block in message["content"]:
+        parsed = adapter(anthropic.ToolResultBlockParam).validate_python(block)
+        assert parsed | {"content": list(parsed["content"])} == block
+    seen, failed = message["content"]
+    assert (message["role"], seen["is_error"], failed["is_error"], failed["tool_use_id"]) == ("user", False, True, "2")
+    assert seen["content"][1]["source"] == {"type": "base64", "media_type": "image/png", "data": PNG}
+
+
+def test_gemini_reply():
+    [message] = reply("gemini", [USES[0], ToolUse(None, "pay", {})], RESULTS)
+    seen = gemini.Content.model_validate(message).parts[0].function_response
+    assert (seen.id, seen.name, seen.response) == ("1", "look", {"output": "seen"})
+    assert seen.parts[0].inline_data.data == base64.b64decode(PNG)
+    assert message["parts"][1] == {"functionResponse": {"name": "pay", "response": {"error": "no funds"}}}
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        ({"content": [{"type": "text", "text": " "}]}, "The tool gave no output."),
+        ({"content": [], "structuredContent": {"n": 1}}, '{"n":1}'),
+        ({"content": [{"type": "text", "text": "a\ud800"}]}, "a?"),
+        ({"content": [{"type": "resource", "resource": {"uri": "x:1", "text": "body"}}]}, "[Resource x:1]\nbody"),
+        ({"content": [{"type": "resource_link", "uri": "x:1", "name": "one"}]}, "[Link to x:1] one"),
+    ],
+)
+def test_other_content_becomes_text(result, text):
+    assert reply("openai", USES[:1], [result])[0]["content"] == text
