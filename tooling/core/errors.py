@@ -27,6 +27,12 @@ class TooLarge(Problem):
     status = 413
 
 
+class Busy(Problem):
+    """One agent or upstream has too many calls under way. Nothing ran."""
+
+    status = 429
+
+
 class Unavailable(Problem):
     """Past capacity, or the ledger cannot be written. Nothing ran, so trying again is safe."""
 

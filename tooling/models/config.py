@@ -1,6 +1,6 @@
 """Configuration: one table for each kind of entry, whose `spec` has the shape given in `core.specs`."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from django.db import models
 from django.utils import timezone
@@ -16,7 +16,7 @@ class Entry(models.Model):
     changed_by = models.TextField()
     changed_at = models.DateTimeField(default=timezone.now)
 
-    objects: ClassVar[models.Manager["Entry"]]
+    objects: ClassVar[models.Manager[Self]]
 
     class Meta:
         abstract = True

@@ -73,12 +73,17 @@ class Receipt(models.Model):
             models.CheckConstraint(condition=Q(state__in=lifecycle.STATES), name="known_state"),
         ]
         indexes = [
-            *(models.Index(fields=[name, "id"], name=f"receipt_by_{name}") for name in ("session", "state", "agent", "tool")),
+            *(
+                models.Index(fields=[name, "id"], name=f"receipt_by_{name}")
+                for name in ("session", "state", "agent", "tool")
+            ),
             *(
                 models.Index(fields=[name, "id"], condition=Q(**{f"{name}__isnull": False}), name=f"receipt_by_{name}")
                 for name in ("user", "approver", "parent")
             ),
-            models.Index(fields=["fingerprint", "caller"], condition=Q(caller__isnull=False), name="receipt_resendable"),
+            models.Index(
+                fields=["fingerprint", "caller"], condition=Q(caller__isnull=False), name="receipt_resendable"
+            ),
             models.Index(fields=["state", "agent"], condition=Q(state="unknown"), name="receipt_unknown"),
         ]
 
@@ -91,10 +96,14 @@ class Receipt(models.Model):
         return f"{settings.PUBLIC_URL}/receipts/{self.id}"
 
     @property
+    def trace_id(self) -> str:
+        return self.traceparent[3:35]
+
+    @property
     def stored_result(self) -> Json | None:
         """The redacted result, wherever it is kept."""
         if self.result is None and self.result_digest:
-            return LargeResult.objects.filter(receipt=self).values_list("result", flat=True).first()  # type: ignore[no-any-return]
+            return LargeResult.objects.filter(receipt=self).values_list("result", flat=True).first()
         return self.result  # type: ignore[no-any-return]
 
 

@@ -1,0 +1,69 @@
+"""The REST API under /api/v1."""
+
+import logging
+from typing import Any
+
+from django import db
+from django.http import Http404, HttpRequest, HttpResponse
+from django.urls import URLPattern, URLResolver, path, re_path
+from ninja import NinjaAPI
+from ninja.errors import HttpError, ValidationError
+from ninja.parser import Parser
+
+from console.api import operations, receipts, sessions
+from console.api.common import problem
+from console.mcp.rpc import SERVER
+from tooling.core import jsontext
+from tooling.core.errors import Problem
+
+log = logging.getLogger(__name__)
+
+
+class _JsonParser(Parser):
+    def parse_body(self, request: HttpRequest) -> Any:
+        if not isinstance(body := jsontext.loads(request.body), dict):
+            raise ValueError("it must be an object")
+        return body
+
+
+api = NinjaAPI(
+    title="Toolcrib",
+    version=SERVER["version"],
+    description="Send a key or a token as `Authorization: Bearer`. Errors are RFC 9457 problem documents.",
+    parser=_JsonParser(),
+    urls_namespace="api",
+)
+api.add_router("/sessions", sessions.router, tags=["sessions"])
+api.add_router("/receipts", receipts.router, tags=["receipts"])
+api.add_router("", operations.router, tags=["operations"])
+
+
+def _refused(request: HttpRequest, error: Any) -> HttpResponse:
+    if isinstance(error, Problem):
+        return problem(error.status, str(error))
+    if isinstance(error, ValidationError):  # It holds the values too, which stay out.
+        faults = (
+            f"{'.'.join(str(part) for part in fault['loc'] if part not in ('body', 'query'))}: {fault['msg']}"
+            for fault in error.errors[:20]
+        )
+        return problem(422, "; ".join(faults).removeprefix(": "))
+    if isinstance(error, HttpError):
+        return problem(
+            error.status_code,
+            f"The body is not JSON within the limits: {error.__cause__}" if error.__cause__ else str(error),
+        )
+    if isinstance(error, db.OperationalError | db.InterfaceError):
+        return problem(503, "The database is not answering. Try again shortly.")
+    log.error("A request to the API failed", exc_info=error)
+    return problem(500, "The gateway failed. Its log has the cause.")
+
+
+for _kind in (Exception, ValidationError, HttpError, Http404):
+    api.add_exception_handler(_kind, _refused)
+
+
+async def no_such_route(request: HttpRequest) -> HttpResponse:
+    return problem(404, "There is no such route. /api/v1/docs lists them.")
+
+
+urlpatterns: list[URLPattern | URLResolver] = [path("v1/", api.urls), re_path("", no_such_route)]

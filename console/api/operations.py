@@ -1,0 +1,48 @@
+from django.http import HttpResponse
+from ninja import Router
+
+from console.api import schemas
+from console.api.common import ApiRequest, Bearer, answer, problems
+from tooling import checks, pauses, runtime, worlds
+from tooling.core.world import upstream_check
+
+router = Router()
+ADMIN, OPERATOR = Bearer(right="administer"), Bearer(right="operate")
+
+
+@router.post("/upstreams/{name}/sync", auth=ADMIN, response=schemas.VerdictOut, openapi_extra=problems())
+async def sync(request: ApiRequest, name: str) -> HttpResponse:
+    return await _probed(upstream_check(name), request.auth.actor)
+
+
+@router.post("/checks/{name}/probe", auth=ADMIN, response=schemas.VerdictOut, openapi_extra=problems())
+async def probe(request: ApiRequest, name: str) -> HttpResponse:
+    """A probe by hand skips the grace."""
+    return await _probed(name, request.auth.actor)
+
+
+async def _probed(check: str, actor: str) -> HttpResponse:
+    verdict = await checks.probe_by_hand(check, actor)
+    return answer({"check": verdict.name, "ok": bool(verdict.ok), "detail": verdict.detail})
+
+
+@router.get("/pauses", auth=Bearer(right="read"), response=schemas.PausesOut, openapi_extra=problems())
+async def list_pauses(request: ApiRequest) -> HttpResponse:
+    return await _pauses()
+
+
+async def _pauses() -> HttpResponse:
+    paused = (await runtime.blocking(worlds.latest)).pauses
+    return answer({"items": [{"kind": p.kind, "name": p.target, "by": p.by, "note": p.note} for p in paused]})
+
+
+@router.post("/pause", auth=OPERATOR, response=schemas.PausesOut, openapi_extra=problems())
+async def pause(request: ApiRequest, body: schemas.PauseIn) -> HttpResponse:
+    await runtime.blocking(pauses.pause, body.kind, body.name, request.auth.actor, body.note or "")
+    return await _pauses()
+
+
+@router.post("/resume", auth=OPERATOR, response=schemas.PausesOut, openapi_extra=problems(409))
+async def resume(request: ApiRequest, body: schemas.PauseIn) -> HttpResponse:
+    await runtime.blocking(pauses.resume, body.kind, body.name, request.auth.actor)
+    return await _pauses()

@@ -1,0 +1,90 @@
+from django.http import HttpResponse
+from ninja import Query, Router
+from pydantic import Field
+
+from console import filters
+from console.api import schemas
+from console.api.common import ApiRequest, Bearer, answer, problems
+from console.documents import event_document, receipt_document
+from tooling import answers, approvals, runtime
+from tooling.core.jsontext import Json
+from tooling.models import Event, Receipt
+from tooling.models.ledger import LOST
+
+router = Router()
+
+
+class Paged(filters.ReceiptFilters):
+    limit: int = Field(50, ge=1, le=200)
+    cursor: filters.Cursor = ""
+
+
+async def for_session(receipt: Receipt) -> Json:
+    """With the true result, and without who voted or what a precheck found."""
+    return receipt_document(receipt) | {"result": await answers.true_result(receipt), "approval": None}
+
+
+def _for_people(receipt: Receipt) -> HttpResponse:
+    events = Event.objects.filter(receipt_id=receipt.id).order_by("id")
+    return answer(
+        receipt_document(receipt) | {"result": receipt.stored_result, "events": [event_document(e) for e in events]}
+    )
+
+
+@router.get("", auth=Bearer(right="read"), response=schemas.ReceiptsOut, openapi_extra=problems())
+async def list_receipts(request: ApiRequest, query: Query[Paged]) -> HttpResponse:
+    """Newest first. A large result is left out here; the receipt's own route has it."""
+    rows, cursor = await runtime.blocking(filters.page, query.receipts(), query.cursor, query.limit)
+    return answer({"items": [receipt_document(row) for row in rows], "next": cursor})
+
+
+@router.get(
+    "/{id}", auth=Bearer("agent", "session", right="read"), response=schemas.ReceiptOut, openapi_extra=problems()
+)
+async def get_receipt(request: ApiRequest, id: str, wait: Query[schemas.Wait] = 0) -> HttpResponse:
+    receipt = await answers.wait(request.auth.check_receipt(await runtime.blocking(approvals.find, id)), wait)
+    if request.auth.kind == "user":
+        return await runtime.blocking(_for_people, receipt)
+    if not receipt.is_open:
+        await answers.telling(receipt, earlier=bool(wait) or receipt.caller == LOST)
+    return answer(await for_session(receipt))
+
+
+@router.post("/{id}/approve", auth=Bearer(right="approve"), response=schemas.ReceiptOut, openapi_extra=problems(409))
+async def approve(request: ApiRequest, id: str, body: schemas.ApproveIn | None = None) -> HttpResponse:
+    given = body or schemas.ApproveIn()
+    receipt = await runtime.aside(
+        approvals.approve, id, request.auth.person,
+        note=given.note or "", arguments=given.arguments, version=given.version, for_session=given.for_session,
+    )  # fmt: skip
+    return await runtime.blocking(_for_people, receipt)
+
+
+@router.post("/{id}/deny", auth=Bearer(right="approve"), response=schemas.ReceiptOut, openapi_extra=problems(409))
+async def deny(request: ApiRequest, id: str, body: schemas.NoteIn | None = None) -> HttpResponse:
+    return await runtime.blocking(
+        lambda: _for_people(approvals.deny(id, request.auth.person, (body and body.note) or ""))
+    )
+
+
+@router.post(
+    "/{id}/cancel",
+    auth=Bearer("agent", "session", right="operate"),
+    response=schemas.ReceiptOut,
+    openapi_extra=problems(409),
+)
+async def cancel(request: ApiRequest, id: str, body: schemas.NoteIn | None = None) -> HttpResponse:
+    who = request.auth
+    who.check_receipt(await runtime.blocking(approvals.find, id))
+    why = f"{'An operator' if who.actor else 'Its caller'} cancelled this call. {(body and body.note) or ''}"
+    receipt = await runtime.blocking(approvals.cancel, id, who.actor, why)
+    return await runtime.blocking(_for_people, receipt) if who.actor else answer(await for_session(receipt))
+
+
+@router.post(
+    "/{id}/reconcile", auth=Bearer(right="reconcile"), response=schemas.ReceiptOut, openapi_extra=problems(409)
+)
+async def reconcile(request: ApiRequest, id: str, body: schemas.ReconcileIn) -> HttpResponse:
+    return await runtime.blocking(
+        lambda: _for_people(approvals.reconcile(id, request.auth.person, body.applied, body.note))
+    )

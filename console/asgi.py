@@ -1,0 +1,54 @@
+"""The ASGI application. `/mcp` and the health routes run beside Django, and the API outside its middleware."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import django
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "console.settings"
+django.setup(set_prefix=False)
+
+from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.exception import convert_exception_to_response
+
+from console import health, lifespan
+from console.exchange import Exchange, HungUp, Receive, Scope, Send
+from console.mcp import endpoint
+from tooling.core.errors import Problem
+
+
+class _ApiHandler(ASGIHandler):
+    """Django gives each request a thread for its middleware. With none, a waiting API call holds no thread."""
+
+    def load_middleware(self, is_async: bool = False) -> None:
+        self._view_middleware: list[Any] = []
+        self._template_response_middleware: list[Any] = []
+        self._exception_middleware: list[Any] = []
+        self._middleware_chain = convert_exception_to_response(self._get_response_async)  # type: ignore[attr-defined]
+
+
+_api, _pages = _ApiHandler().handle, ASGIHandler()
+_BARE = {"/mcp": endpoint.serve, "/mcp/": endpoint.serve, "/healthz": health.alive, "/readyz": health.ready}
+
+
+async def application(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "lifespan":
+        return await lifespan.serve(receive, send)
+    exchange = Exchange(scope, receive, send)
+    try:
+        if bare := _BARE.get(scope["path"]):
+            return await bare(exchange)
+        # Django would spool a body of any size to disk before looking at it.
+        unread = [{"type": "http.request", "body": await exchange.body()}]
+    except Problem as problem:
+        return await exchange.refuse(problem)
+    except HungUp:
+        return None
+
+    async def replay() -> Mapping[str, Any]:
+        return unread.pop() if unread else await receive()
+
+    handler: Any = _api if scope["path"].startswith(("/api/", "/metrics")) else _pages
+    await handler(scope, replay, send)
+    return None

@@ -1,0 +1,55 @@
+"""Celery's worker and beat, as threads of the serving process."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from celery import Celery, beat
+from celery.worker import state
+from django.conf import settings
+
+from tooling import tasks
+
+app = Celery("toolcrib", broker=settings.BROKER_URL or "memory://localhost", fixups=[])
+app.set_default()
+app.conf.update(
+    broker_transport_options={} if settings.BROKER_URL else {"polling_interval": 0.05},
+    broker_connection_retry_on_startup=True,
+    broker_connection_max_retries=None,
+    task_default_queue="toolcrib",
+    task_ignore_result=True,
+    worker_enable_remote_control=False,
+    worker_prefetch_multiplier=0,
+    beat_schedule={
+        f"sweep every {period} s": {
+            "task": tasks.sweep.name,
+            "schedule": period,
+            "args": [str(period)],
+            "options": {"expires": period + 5},
+        }
+        for period in tasks.CHORES
+    },
+)
+
+
+@contextmanager
+def in_threads() -> Iterator[None]:
+    """Every process has its own beat. Sweeps are conditional updates, so several beats do no harm."""
+    state.should_stop = None
+    worker = app.WorkController(
+        pool_cls="solo",
+        concurrency=1,
+        without_heartbeat=True,
+        without_mingle=True,
+        without_gossip=True,
+        use_eventloop=False,
+    )
+    clock = beat.Service(app, max_interval=1, scheduler_cls=beat.Scheduler)
+    for name, work in (("worker", worker.start), ("beat", clock.start)):
+        threading.Thread(target=work, name=name, daemon=True).start()
+    try:
+        yield
+    finally:
+        # Tasks only hand work on, so there is nothing in these threads to wait for.
+        clock.stop()
+        state.should_stop = 0  # type: ignore[assignment]

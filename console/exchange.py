@@ -1,0 +1,113 @@
+"""One HTTP request and its answer, on bare ASGI: for the routes that stay outside Django."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, MutableMapping
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+from tooling.core import jsontext, limits
+from tooling.core.errors import Problem, TooLarge
+from tooling.core.jsontext import Json
+
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[Mapping[str, Any]], Awaitable[None]]
+
+PROBLEM_TYPE = "application/problem+json"
+
+
+class HungUp(Exception):
+    """The client closed its connection."""
+
+
+def problem_document(status: int, detail: str) -> tuple[Json, dict[str, str]]:
+    """An RFC 9457 document, and the headers that go with its status."""
+    headers = {
+        401: {"WWW-Authenticate": 'Bearer realm="toolcrib"'},
+        429: {"Retry-After": "1"},
+        503: {"Retry-After": "1"},
+    }
+    document = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+    return document, headers.get(status, {})
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope, self._receive, self._send = scope, receive, send
+        self.headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
+        self.extra_headers: dict[str, str] = {}
+        self.streaming = self.ended = False
+        self._sending = asyncio.Lock()
+
+    async def body(self) -> bytes:
+        too_large = TooLarge("The request is past the limit of 4 MiB.")
+        if int(self.headers.get("content-length", 0)) > limits.REQUEST_BYTES:
+            raise too_large
+        body = bytearray()
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise HungUp
+            body += message.get("body", b"")
+            if len(body) > limits.REQUEST_BYTES:
+                raise too_large
+            if not message.get("more_body"):
+                return bytes(body)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        pairs = [(name.lower().encode(), value.encode()) for name, value in {**headers, **self.extra_headers}.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def answer(self, status: int, body: bytes = b"", kind: str = "application/json") -> None:
+        """The whole answer or, once a stream has begun, its last event."""
+        async with self._sending:
+            if self.streaming:
+                body = b"event: message\ndata: %b\n\n" % body if body else b""
+            else:
+                typed = {"content-type": kind} if body else {}
+                await self._start(status, {**typed, "content-length": str(len(body))})
+            self.ended = True
+            await self._send({"type": "http.response.body", "body": body})
+
+    async def refuse(self, problem: Problem) -> None:
+        document, headers = problem_document(problem.status, str(problem))
+        self.extra_headers |= headers
+        await self.answer(problem.status, jsontext.encode(document), PROBLEM_TYPE)
+
+    async def event(self, message: Json | None) -> None:
+        """Send a server-sent event, or with None a comment that keeps the connection alive."""
+        async with self._sending:
+            if self.ended:
+                return
+            if not self.streaming:
+                self.streaming = True
+                await self._start(
+                    200, {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+                )
+            body = b": ping\n\n" if message is None else b"event: message\ndata: %b\n\n" % jsontext.encode(message)
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    @asynccontextmanager
+    async def while_connected(self) -> AsyncIterator[None]:
+        """Break off the block with `HungUp` if the client goes away."""
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            limit.reschedule(0)
+
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                watcher = asyncio.create_task(watch())
+                try:
+                    yield
+                finally:
+                    gone = watcher.done()
+                    watcher.cancel()
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        if gone:
+            raise HungUp

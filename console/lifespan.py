@@ -1,0 +1,56 @@
+"""Start and stop a serving process, web or worker."""
+
+import asyncio
+import gc
+import signal
+import threading
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from types import FrameType
+
+from console import celery, tracing
+from console.exchange import Receive, Send
+from tooling import service, tasks
+
+
+@asynccontextmanager
+async def running() -> AsyncIterator[None]:
+    with tracing.exporting():
+        async with service.serving():
+            with celery.in_threads():
+                tasks.sweep("1")
+                gc.freeze()  # What start-up made lives for good, so the collector need not walk it again.
+                yield
+
+
+async def serve(receive: Receive, send: Send) -> None:
+    """ASGI's lifespan protocol."""
+    await receive()
+    phase = "startup"
+    try:
+        async with running():
+            _hear_of_shutdown()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            phase = "shutdown"
+    except Exception:
+        await send({"type": f"lifespan.{phase}.failed", "message": traceback.format_exc()})
+    else:
+        await send({"type": "lifespan.shutdown.complete"})
+
+
+def _hear_of_shutdown() -> None:
+    """uvicorn waits for open requests before it ends the lifespan, and streams must know to close before that."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    loop = asyncio.get_running_loop()
+    theirs = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        loop.call_soon_threadsafe(service.begin_stopping)
+        if callable(previous := theirs[signal.Signals(number)]):
+            previous(number, frame)
+
+    for number in theirs:
+        signal.signal(number, handle)

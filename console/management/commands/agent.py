@@ -1,0 +1,18 @@
+import djclick as click
+
+from console.management.home import at_home
+from tooling import keys
+from tooling.configuration import COMMAND_LINE
+
+
+@click.group()
+def command() -> None:
+    """Make keys for agents."""
+
+
+@command.command()
+@click.argument("name")
+@at_home
+def key(name: str) -> None:
+    """Print a new key for the agent NAME. It is shown only this once."""
+    click.echo(keys.issue("agent", name, COMMAND_LINE))

@@ -1,0 +1,11 @@
+import djclick as click
+
+from console.management.home import at_home
+from tooling import configuration
+
+
+@click.command()
+@at_home
+def command() -> None:
+    """Print the configuration as TOML, with references in place of secrets."""
+    click.echo(configuration.export(), nl=False)

@@ -1,0 +1,18 @@
+import djclick as click
+
+from console.management.home import at_home
+from tooling import pauses
+from tooling.configuration import COMMAND_LINE
+
+
+@click.command()
+@click.argument("kind", type=click.Choice(pauses.KINDS), default="writes")
+@click.argument("name", default="")
+@click.option("--note", default="", help="Why. The console's banner shows it.")
+@at_home
+def command(kind: str, name: str, note: str) -> None:
+    """Pause an agent, a tool or an upstream by NAME, or else all writes."""
+    cancelled = pauses.pause(kind, name, COMMAND_LINE, note)
+    click.echo(
+        f"Paused {f'the {kind} {name}' if kind != 'writes' else 'all writes'}. Waiting calls cancelled: {cancelled}."
+    )

@@ -1,0 +1,23 @@
+import asyncio
+import signal
+
+import djclick as click
+
+from console import lifespan
+from console.management.home import at_home
+
+
+@click.command()
+@at_home
+def command() -> None:
+    """Run approved calls, polls, probes and upkeep, and serve no HTTP."""
+    asyncio.run(_work())
+
+
+async def _work() -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with lifespan.running():
+        click.echo("The worker is ready.")
+        await stop.wait()

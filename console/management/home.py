@@ -1,0 +1,57 @@
+"""Get a home ready, so that every command works on a new one."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec
+
+import click
+import filelock
+from django import db
+from django.conf import settings
+from django.db.migrations.executor import MigrationExecutor
+
+from tooling import vault
+from tooling.core.errors import Problem
+
+P = ParamSpec("P")
+MIGRATION_LOCK = 0x746F6F6C
+
+
+def migrate() -> None:
+    connection = db.connections["default"]
+    with filelock.FileLock(settings.HOME / "setup.lock", mode=0o600):
+        if connection.vendor == "sqlite":
+            # Only if it is new: closing any handle on a file drops this process's locks on it.
+            if not (path := Path(connection.settings_dict["NAME"])).exists():
+                path.touch(mode=0o600)
+        else:  # Other hosts have other homes. The lock ends with the connection.
+            connection.cursor().execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
+        executor = MigrationExecutor(connection)
+        if newer := {
+            name
+            for app, name in executor.loader.applied_migrations.keys() - executor.loader.disk_migrations.keys()
+            if app == "tooling"
+        }:
+            raise Problem(f"A newer release of Toolcrib has migrated this database ({max(newer)}). Upgrade this one.")
+        targets = executor.loader.graph.leaf_nodes()
+        if executor.migration_plan(targets):
+            executor.migrate(targets)
+        vault.data_key()
+        connection.close()
+
+
+def at_home(command: Callable[P, None]) -> Callable[P, None]:
+    """Migrate first, and turn a refusal into a message and a non-zero exit."""
+
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            migrate()
+            command(*args, **kwargs)
+        except Problem as problem:
+            raise click.ClickException(str(problem)) from None
+        except db.OperationalError as error:
+            raise click.ClickException(f"The database cannot be used: {error}") from None
+
+    return run

@@ -1,0 +1,147 @@
+"""Check an HTTP request to `/mcp`, tell its era, and hand it to its method."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from django import db
+from django.conf import settings
+from django.http.request import split_domain_port, validate_host
+from mcp.shared import inbound
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
+
+from console import access
+from console.exchange import Exchange, HungUp
+from console.mcp import calls, greeting, listening, rpc, tasks
+from console.mcp.rpc import Request, RpcError
+from tooling import runtime, sessions
+from tooling.core import jsontext
+from tooling.core.errors import Forbidden, Problem, Unavailable
+from tooling.core.jsontext import Json
+
+log = logging.getLogger(__name__)
+
+# A method gives its result, that result already encoded, or None once it has ended a stream.
+Method = Callable[[Request], Awaitable[Json | bytes | None]]
+_BOTH: dict[str, Method] = {"tools/list": calls.list_tools, "tools/call": calls.call_tool}
+MODERN: dict[str, Method] = _BOTH | {
+    "server/discover": greeting.discover,
+    "subscriptions/listen": listening.listen,
+    "tasks/get": tasks.get,
+    "tasks/update": tasks.update,
+    "tasks/cancel": tasks.cancel,
+}
+HANDSHAKE: dict[str, Method] = _BOTH | {"initialize": greeting.initialize, "ping": greeting.ping}
+
+
+async def serve(exchange: Exchange) -> None:
+    _check_origin(exchange.headers)
+    request = None
+    try:
+        who = await access.identify(exchange.headers.get("authorization"))
+        if who.kind not in ("agent", "session"):
+            raise Forbidden("/mcp takes an agent's key or a session's token.")
+        request = Request(exchange, who, None, "", {}, modern=False)
+        await (_post if exchange.scope["method"] == "POST" else _without_body)(request)
+    except (Problem, db.Error) as error:
+        problem = error if isinstance(error, Problem) else Unavailable("The database is not answering.")
+        if request is None or request.id is None or problem.status in (401, 429, 503):
+            raise problem from None
+        await _fail(
+            request,
+            RpcError(rpc.INVALID_REQUEST, str(problem), status=400 if problem.status == 422 else problem.status),
+        )
+    except RpcError as error:
+        await _fail(request, error)
+    except HungUp:
+        raise
+    except Exception:
+        log.exception("A request to /mcp failed")
+        if request is None:
+            raise
+        await _fail(request, RpcError(rpc.INTERNAL_ERROR, "The gateway failed. Its log has the cause.", status=500))
+
+
+def _check_origin(headers: dict[str, str]) -> None:
+    """A page from elsewhere must not reach a gateway on its reader's own machine."""
+    if not validate_host(split_domain_port(headers.get("host", ""))[0], settings.ALLOWED_HOSTS):
+        raise Forbidden("This host name is not allowed. Set TOOLCRIB_PUBLIC_URL to the address that clients use.")
+    if (origin := headers.get("origin")) and not validate_host(
+        split_domain_port(origin.partition("://")[2])[0], settings.ALLOWED_HOSTS
+    ):
+        raise Forbidden("This Origin is not allowed.")
+
+
+async def _fail(request: Request | None, error: RpcError) -> None:
+    assert request
+    status = error.status or (inbound.ERROR_CODE_HTTP_STATUS.get(error.error["code"], 200) if request.modern else 200)
+    await request.exchange.answer(status, jsontext.encode({"jsonrpc": "2.0", "id": request.id, "error": error.error}))
+
+
+async def _without_body(request: Request) -> None:
+    """Only a handshake session has a stream of its own, or can be closed."""
+    exchange, method = request.exchange, request.exchange.scope["method"]
+    if method not in ("GET", "DELETE") or "mcp-session-id" not in exchange.headers:
+        exchange.extra_headers["allow"] = "POST"
+        return await exchange.answer(405)
+    session = await request.session(fresh=True)
+    if method == "GET":
+        return await listening.stream(request, session)
+    if session.kind == "handshake":
+        await runtime.blocking(sessions.end, session)
+    return await exchange.answer(200)
+
+
+async def _post(request: Request) -> None:
+    exchange = request.exchange
+    try:
+        message = jsontext.loads(await exchange.body())
+    except ValueError as error:
+        raise RpcError(rpc.PARSE_ERROR, f"The body is not JSON within the limits: {error}", status=400) from None
+    _read(request, message)
+    if request.id is None or not request.method:
+        if not request.modern:
+            await _notified(request)
+        return await exchange.answer(202)
+    if request.modern:
+        _check_envelope(request, message)
+    method = (MODERN if request.modern else HANDSHAKE).get(request.method)
+    if method is None:
+        raise RpcError(rpc.METHOD_NOT_FOUND, "There is no such method.")
+    result = await method(request)
+    return await exchange.answer(200, b"" if result is None else request.encode(result))
+
+
+def _read(request: Request, message: Any) -> None:
+    invalid = RpcError(rpc.INVALID_REQUEST, "The body must be one JSON-RPC 2.0 message.", status=400)
+    if not isinstance(message, dict) or message.get("jsonrpc") != "2.0":
+        raise invalid
+    if "id" in message and type(message["id"]) not in (str, int):
+        raise invalid
+    request.id, request.method, request.params = (
+        message.get("id"),
+        message.get("method", ""),
+        message.get("params") or {},
+    )
+    answers = "result" in message or "error" in message
+    if not isinstance(request.method, str) or not isinstance(request.params, dict) or not (request.method or answers):
+        raise invalid
+    version = request.exchange.headers.get("mcp-protocol-version")
+    request.modern = rpc.META + "protocolVersion" in request.meta or version not in (None, *HANDSHAKE_PROTOCOL_VERSIONS)
+
+
+def _check_envelope(request: Request, message: Json) -> None:
+    names = ((name.decode("latin-1"), "") for name, _ in request.exchange.scope["headers"])
+    if twice := inbound.find_duplicated_routing_header(names):
+        raise RpcError(-32020, f"The header {twice} appears more than once.")
+    named_by = "taskId" if request.method.startswith("tasks/") else None
+    route = inbound.classify_inbound_request(message, headers=request.exchange.headers, name_param=named_by)
+    if isinstance(route, inbound.InboundLadderRejection):
+        raise RpcError(route.code, route.message, route.data)
+
+
+async def _notified(request: Request) -> None:
+    if request.method == "notifications/cancelled":
+        await calls.cancelled(request)
+    elif "mcp-session-id" in request.exchange.headers:
+        await request.session()

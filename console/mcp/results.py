@@ -1,0 +1,18 @@
+from console.mcp import rpc
+from tooling import answers
+from tooling.core.jsontext import Json
+from tooling.gateway import Accepted
+
+
+async def tool_result(accepted: Accepted, *, modern: bool) -> Json:
+    """The answer to a `tools/call` whose receipt stands as given."""
+    receipt = accepted.receipt
+    await answers.telling(receipt, earlier=accepted.earlier)
+    result = dict(await answers.for_model(receipt, fetched=accepted.fetched))
+    result["_meta"] = {
+        **rpc.mapping(result.get("_meta")),
+        "toolcrib/receipt": {"id": receipt.id, "state": receipt.state},
+    }
+    if not modern and not isinstance(result.get("structuredContent", {}), dict):
+        del result["structuredContent"]  # The handshake revisions take only an object.
+    return result

@@ -1,0 +1,214 @@
+"""A real Toolcrib in a process of its own, on a home of its own."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx2
+import mcp
+import tomli_w
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.support import databases
+
+ROOT = Path(__file__).parents[2]
+ERAS = {"modern": "2026-07-28", "handshake": "legacy"}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def until(check, seconds=20):
+    """Poll until `check` gives something true, and return that."""
+    give_up = time.monotonic() + seconds
+    while not (value := check()):
+        assert time.monotonic() < give_up, f"still {value!r} after {seconds} s"
+        time.sleep(0.03)
+    return value
+
+
+def stdio_upstream(*flags, **settings):
+    """An [upstreams] entry for the fixture server."""
+    return {"command": sys.executable, "args": [str(ROOT / "tests/support/upstream.py"), *map(str, flags)], **settings}
+
+
+def text(result):
+    """The text of a result, from the SDK's client or from a receipt."""
+    blocks = result["content"] if isinstance(result, dict) else [block.model_dump() for block in result.content]
+    return "\n".join(block["text"] for block in blocks if block["type"] == "text")
+
+
+class Toolcrib:
+    """`config` is the configuration as a dict. Each agent gets a key, and each role a user named after it."""
+
+    def __init__(self, folder, config, *, env=None, users=None):
+        self.folder, self.config = Path(folder), config
+        self.home, self.file = self.folder / "home", self.folder / "toolcrib.toml"
+        self.port, self.process = free_port(), None
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TOOLCRIB_", "OTEL_", "PYTHONDONTWRITE"))}
+        self.env = {**inherited, "TOOLCRIB_HOME": str(self.home), **databases.new_home(self.home), **(env or {})}
+        self.http = httpx2.Client(timeout=60, verify=False, limits=httpx2.Limits(max_connections=300))
+        self._hand = None
+        self.apply()
+        self.keys, self.tokens = {}, {}
+        for name, (role, *groups) in (
+            {r: [r] for r in ("admin", "approver", "operator", "viewer")} | (users or {})
+        ).items():
+            self.tokens[name] = self.inside(f"add_user({name!r}, {role!r}, {groups!r})")
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+        if self._hand:
+            self._hand.communicate()
+        self.http.close()
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        return (self.folder / "server.log").read_text()
+
+    def spawn(self, *words, env=None):
+        with (self.folder / "server.log").open("a") as log:
+            command = [sys.executable, "-m", "console", *map(str, words)]
+            return subprocess.Popen(command, env=self.env | (env or {}), stdout=log, stderr=log, cwd=self.folder)
+
+    def start(self, *flags, env=None):
+        self.process = self.spawn("serve", "--port", self.port, *flags, env=env)
+        until(lambda: self.is_ready(self.process, self.url), 90)
+        return self
+
+    def is_ready(self, process, url):
+        assert process.poll() is None, self.log
+        try:
+            return self.http.get(f"{url}/readyz").status_code == 200
+        except httpx2.TransportError:
+            return False
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(how)
+            try:
+                self.process.wait(40)
+            finally:
+                self.process.kill()
+
+    def run(self, *words, check=True, **options):
+        """Run a `toolcrib` command."""
+        command = [sys.executable, "-m", "console", *map(str, words)]
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True, cwd=self.folder, **options)
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    def inside(self, expression):
+        """Evaluate an expression in another process on this home: see `hand.py`. Far quicker than a command."""
+        self._hand = self._hand or databases.start_hand(self.env)
+        return databases.ask(self._hand, expression)
+
+    def apply(self, **sections):
+        """Merge these sections' entries into the configuration, and apply it. An entry of None is removed."""
+        for kind, entries in sections.items():
+            self.config[kind] = {
+                name: entry for name, entry in (self.config.get(kind, {}) | entries).items() if entry is not None
+            }
+        self.file.write_text(tomli_w.dumps(self.config))
+        self.inside(f"apply({str(self.file)!r})")
+        if self.process and self.process.poll() is None:
+            until(lambda: self.is_ready(self.process, self.url), 60)  # /readyz also makes the server read the change.
+
+    def key(self, agent):
+        if agent not in self.keys:
+            self.keys[agent] = self.inside(f"keys.issue('agent', {agent!r}, 'test')")
+        return self.keys[agent]
+
+    def api(self, method, path, body=None, *, by="admin", headers=None, **options):
+        """`by` is a user's name, a credential, or None."""
+        credential = {"Authorization": f"Bearer {self.tokens.get(by, by)}"} if by else {}
+        return self.http.request(
+            method, f"{self.url}/api/v1{path}", json=body, headers=credential | (headers or {}), **options
+        )
+
+    def get(self, path, **options):
+        return _ok(self.api("GET", path, **options))
+
+    def post(self, path, body=None, **options):
+        return _ok(self.api("POST", path, body, **options))
+
+    def session(self, agent, **body):
+        return Session(self, self.post("/sessions", body, by=self.key(agent)))
+
+    def receipt(self, id, wait=0):
+        return self.get(f"/receipts/{id}?wait={wait}")
+
+    def held(self, count=1, **filters):
+        """Wait for so many held receipts, and give them, oldest first."""
+        return until(
+            lambda: len(items := self.get("/receipts", params={"state": "held", **filters})["items"]) >= count and items
+        )[::-1]
+
+    @asynccontextmanager
+    async def mcp(self, credential, era="modern", *, name=None, headers=None, **options):
+        """The official SDK's client. `credential` is an agent's name, a key or a token. Each use is a new session."""
+        credential = self.key(credential) if credential in self.config.get("agents", {}) else credential
+        sent = {
+            "Authorization": f"Bearer {credential}",
+            "Toolcrib-Session": name or uuid.uuid4().hex,
+            **(headers or {}),
+        }
+        async with httpx2.AsyncClient(headers=sent, timeout=60, verify=False) as http:
+            transport = streamable_http_client(f"{self.url}/mcp", http_client=http, max_sse_event_size=None)
+            async with mcp.Client(
+                transport, mode="auto" if era == "modern" else "legacy", cache=None, **options
+            ) as client:
+                yield client
+
+
+class Session:
+    """A session opened through the REST API."""
+
+    def __init__(self, server, opened):
+        self.server, self.id, self.token = server, opened["id"], opened["token"]
+
+    def get(self, path):
+        return self.server.get(f"/sessions/{self.id}/{path}", by=self.token)
+
+    def post(self, path, body=None, **options):
+        return self.server.post(f"/sessions/{self.id}/{path}", body, by=self.token, **options)
+
+    def call(self, tool, arguments=None, *, wait=20, key=None):
+        headers = {"Idempotency-Key": key} if key else {}
+        return self.post("calls", {"tool": tool, "arguments": arguments or {}, "wait": wait}, headers=headers)
+
+    def outcome(self, receipt, wait=20):
+        return self.server.get(f"/receipts/{receipt['id']}?wait={wait}", by=self.token)
+
+    def child(self, **body):
+        return Session(self.server, self.server.post("/sessions", {"parent": self.id, **body}, by=self.token))
+
+    def tools(self):
+        return [tool["name"] for tool in self.get("tools")["tools"]]
+
+    def reasons(self):
+        return {
+            entry["tool"]: entry["reason"]["code"]
+            for entry in self.server.get(f"/sessions/{self.id}/catalog")["entries"]
+        }
+
+
+def _ok(response):
+    assert response.is_success, f"{response.status_code} {response.text}"
+    return response.json() if response.content else None

@@ -1,0 +1,43 @@
+from dataclasses import dataclass
+from typing import Any
+
+from django.utils import timezone
+
+from tooling import processes, runtime
+from tooling.core.errors import NotSent
+from tooling.core.jsontext import Json
+from tooling.core.world import Manifest, World
+from tooling.models import Receipt
+from tooling.transports.caller import Caller
+
+
+@dataclass
+class Job:
+    """One attempt at a call, or one poll of a parked one: its frozen contract, and the live world."""
+
+    receipt: Receipt
+    manifest: Manifest
+    arguments: Json  # the true ones
+    world: World
+    handle: Any = None
+    caller: Caller | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        deadline = self.receipt.deadline_at
+        return max((deadline - timezone.now()).total_seconds(), 0) if deadline else self.manifest.deadline
+
+    async def confirm_claim(self) -> None:
+        """The last step before sending. A process that was frozen past its lease may have lost the receipt."""
+        if not processes.lease_is_safe() or processes.lives > 1:
+            mine = Receipt.objects.filter(id=self.receipt.id, step=self.receipt.step, owner=runtime.PROCESS)
+            try:
+                await runtime.blocking(processes.heartbeat)
+                kept = await runtime.blocking(mine.exists)
+            except Exception:
+                kept = False
+            if not kept:
+                raise NotSent("The gateway lost its lease on the call before sending it.")
+        if not self.seconds_left:
+            raise NotSent("The deadline passed before the call could be sent.", "timeout")
+        runtime.fault_point("before_send")

@@ -1,0 +1,36 @@
+"""The `capabilities` group: finding tools, calling what was found, and fetching a call that had not finished."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from tooling import ToolContext, discovery, runtime, sessions, tool
+from tooling.core.jsontext import Json
+from tooling.models import Receipt
+
+
+@tool(effect="read")
+async def search_capabilities(
+    ctx: ToolContext, query: Annotated[str, Field(description="What you need to do, in a few words.")]
+) -> Json:
+    """Find tools that are not in your list. Gives the best matches with their schemas; run one with call_tool."""
+
+    def search() -> Json:
+        over_mcp = Receipt.objects.filter(id=ctx.receipt_id, via="mcp").exists()
+        found = discovery.search(sessions.load(ctx.session_id), query, listed=not over_mcp)
+        return {key: value for key, value in found.items() if key != "revision"}
+
+    return await runtime.blocking(search)
+
+
+# These two lend only their definitions: the gateway answers each with another call's receipt, so neither body runs.
+
+
+@tool
+def call_tool(name: str, arguments: Annotated[dict[str, Any], Field(default_factory=dict)]) -> None:
+    """Call a tool by name, such as one that search_capabilities found or one that you defined."""
+
+
+@tool(effect="read")
+def await_call(receipt: Annotated[str, Field(description="The receipt's id, which starts with rcp_.")]) -> None:
+    """Wait for a call that had not finished, and get its result. If it is still pending, call this again."""

@@ -1,0 +1,59 @@
+"""The `session` group: what an agent may know and do about its own session."""
+
+from tooling import ToolContext, ToolError, approvals, catalogs, gateway, runtime, sessions, tool
+from tooling.core import lifecycle
+from tooling.core.jsontext import Json
+from tooling.models import Receipt
+
+TRAITS = {"cancel_call": {"effect": "none"}}
+
+
+def _brief(receipt: Receipt) -> Json:
+    return {"receipt": receipt.id, "tool": receipt.tool, "state": receipt.state, "link": receipt.link}
+
+
+@tool(effect="read")
+async def session_status(ctx: ToolContext) -> Json:
+    """Show this session's groups, its unfinished calls, and its drift: what a refresh would add, remove or change."""
+
+    def status() -> Json:
+        session = sessions.load(ctx.session_id)
+        catalog = catalogs.load(session.catalog_id)
+        unsettled = session.receipts.filter(state__in=(*lifecycle.OPEN, "unknown")).exclude(id=ctx.receipt_id)
+        return {
+            "session": session.id,
+            "agent": session.agent,
+            "user": session.user or None,
+            "revision": session.revision,
+            "listed_tools": len(catalog.listed),
+            "groups": list(catalog.groups),
+            "active_groups": sessions.active_groups(session),
+            "drift": sessions.drift(session)._asdict(),
+            "unsettled_calls": [_brief(receipt) for receipt in unsettled.order_by("id")[:50]],
+        }
+
+    return await runtime.blocking(status)
+
+
+@tool(effect="read")
+async def pending_permissions(ctx: ToolContext) -> Json:
+    """List this session's calls that wait for a person's approval."""
+    held = Receipt.objects.filter(session_id=ctx.session_id, state="held").order_by("id")[:100]
+    return {
+        "pending": [
+            _brief(receipt) | {"rule": receipt.rule or None, "expires_at": receipt.due_at}
+            for receipt in await runtime.blocking(lambda: list(held))
+        ]
+    }
+
+
+@tool
+async def cancel_call(ctx: ToolContext, receipt: str) -> Json:
+    """Cancel a call of yours that is waiting, or a read that is running. A write once sent is left to finish."""
+
+    def cancel() -> Receipt:
+        if receipt == ctx.receipt_id or not gateway.belongs_to(approvals.find(receipt), sessions.load(ctx.session_id)):
+            raise ToolError("There is no such receipt.")
+        return approvals.cancel(receipt)
+
+    return _brief(await runtime.blocking(cancel))

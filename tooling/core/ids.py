@@ -1,0 +1,17 @@
+"""Prefixed ids that sort by time, so that a primary key is also a cursor and a time index."""
+
+import re
+import secrets
+import time
+from datetime import datetime
+
+ID = re.compile(r"[a-z]{3}_[0-9a-f]{25}")
+
+
+def new(prefix: str) -> str:
+    return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(6)}"
+
+
+def floor(prefix: str, moment: datetime) -> str:
+    """The least id that could be made at `moment`."""
+    return f"{prefix}_{min(max(int(moment.timestamp() * 1e6), 0), 16**13 - 1):013x}"

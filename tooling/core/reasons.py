@@ -1,0 +1,76 @@
+"""Why a tool is shown or hidden: a code, its evidence, a sentence and a remedy."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from tooling.core.jsontext import Json
+
+# Sentences reach agents, so they quote names and never a probe's own output.
+VISIBLE = {
+    "granted": "Granted through the group {group}.",
+    "always_on": "The group {group} is always on.",
+    "keyword": "The keyword “{keyword}” activated the group {group}.",
+    "searched": "A search activated the group {group}.",
+    "activated": "{by} activated the group {group}.",
+    "dynamic": "A dynamic tool, approved for {scope}.",
+}
+HIDDEN = {
+    "not_granted": (
+        "None of its groups is granted to the agent {agent}.",
+        "An admin can grant the agent a group that holds it.",
+    ),
+    "not_disclosed": (
+        "Granted, but the group {group} has not been activated. It runs if it is called by name.",
+        "A keyword, a search or a person activates the group.",
+    ),
+    "not_delegated": (
+        "The parent session did not pass it on.",
+        "Open a child with its group, from a parent that has it.",
+    ),
+    "check_failed": ("The check {check} is not passing.", "Mend what the check tests; the next probe restores it."),
+    "upstream_down": ("The upstream {upstream} {trouble}.", "Its page in the console shows the last error."),
+    "quarantined": (
+        "Its definition is new or has changed, and no admin has accepted it.",
+        "An admin can review the difference on the tool's page.",
+    ),
+    "disabled": ("It is disabled in {entry}.", "An admin can enable it there."),
+    "paused": ("{by} paused {what}.", "An operator can resume it."),
+    "denied_by_rule": ("The rule {rule} denies it.", "An admin can change the rule."),
+    "approval_unreachable": (
+        "It needs an approval that nobody can give: {why}.",
+        "An admin can add approvers, mark the agent as attended, or allow the tool by a rule.",
+    ),
+    "invalid_schema": ("Its input schema cannot be enforced: {fault}", "The upstream's maker must mend the schema."),
+    "shadowed": ("A tool of the same name from {scope} takes its place.", "Rename one, or let the narrower expire."),
+    "expired": ("This dynamic tool has expired.", "Define it again, and promote it if it should last."),
+}
+# These speak of a group or a call, never of a catalog's entry.
+OTHER = {
+    "empty": ("The group {group} holds no tools.", "Check the group's patterns and what its upstream offers."),
+    "binding_changed": ("The route to this tool has changed.", "Refresh the session, then call it again."),
+    "manifest_changed": (
+        "The tool's definition has changed, or it is no longer offered.",
+        "Refresh the session, then call it again.",
+    ),
+}
+_WORDING = {code: (sentence, "") for code, sentence in VISIBLE.items()} | HIDDEN | OTHER
+
+
+class Reason(NamedTuple):
+    code: str
+    evidence: Json
+
+    @property
+    def text(self) -> str:
+        return _WORDING[self.code][0].format_map(defaultdict(str, self.evidence))
+
+    @property
+    def remedy(self) -> str:
+        return _WORDING[self.code][1]
+
+    def as_json(self) -> Json:
+        return {"code": self.code, "text": self.text, "evidence": self.evidence, "remedy": self.remedy}
+
+
+def because(code: str, **evidence: object) -> Reason:
+    return Reason(code, evidence)

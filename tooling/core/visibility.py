@@ -1,0 +1,226 @@
+"""Which tools a session sees, and why. The list, the search, the pages and the gate all ask here."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tooling.core import globs, lifecycle, rules
+from tooling.core.catalog import EMPTY, Catalog, Entry
+from tooling.core.reasons import Reason, because
+from tooling.core.specs import BUILTIN_GROUPS, AgentSpec
+from tooling.core.world import Manifest, Tool, World, upstream_check
+
+_NOBODY = AgentSpec()
+
+
+@dataclass(frozen=True)
+class View:
+    """What a catalog depends on besides the world."""
+
+    agent: str
+    session: str = ""
+    activations: Mapping[str, Reason] = field(default_factory=dict)  # by group, oldest first
+    parent: Catalog | None = None
+    delegated: tuple[str, ...] | None = None  # None passes on all of the parent's groups
+    previous: Catalog = EMPTY
+
+
+def decide(world: World, view: View, now: float) -> Catalog:
+    agent = world.agents.get(view.agent, _NOBODY)
+    groups = [name for name in agent.groups if _passed_on(view, name)]
+    scopes = ("", f"session:{view.session}", f"project:{agent.project}", "global")  # the earlier shadows the later
+    owners: dict[str, Tool] = {}
+    entries = []
+    in_scope = (tool for tool in world.tools.values() if tool.scope in scopes and tool.upstream != "capabilities")
+    for tool in sorted(in_scope, key=lambda tool: (scopes.index(tool.scope), tool.upstream, tool.name)):
+        entry = _entry(world, view, agent, groups, tool, now)
+        if entry.reason.code not in ("not_granted", "not_delegated", "expired"):
+            owner = owners.setdefault(tool.name, tool)
+            if owner is not tool:
+                entry = entry._replace(reason=because("shadowed", scope=_scope_in_words(owner), key=owner.key))
+        entries.append(entry)
+    filled = {name for entry in entries for name in entry.groups}
+    progressive = groups if agent.disclosure == "progressive" else ()
+    return Catalog(
+        view.previous.followed_by([*_capabilities(world, view, agent, groups, entries), *entries]).entries,
+        {name: None if name in filled else _why_empty(world, name) for name in groups},
+        tuple(name for name in progressive if name not in BUILTIN_GROUPS and not world.group(name).always),
+    )
+
+
+def _passed_on(view: View, group: str) -> bool:
+    return (view.parent is None or group in view.parent.groups) and (view.delegated is None or group in view.delegated)
+
+
+def _entry(world: World, view: View, agent: AgentSpec, groups: list[str], tool: Tool, now: float) -> Entry:
+    holders = world.groups_of(tool)
+    via = tuple(name for name in holders if name in groups)
+    entry = Entry(tool.name, tool.key, tool.manifest.id if tool.manifest else "", via, because("not_delegated"))
+    if not any(name in agent.groups for name in holders):
+        return entry._replace(reason=because("not_granted", agent=view.agent))
+    if not via:
+        return entry
+    if reason := obstacle(world, view.agent, tool, now):
+        return entry._replace(reason=reason)
+    if view.parent and not tool.scope.startswith("session:"):
+        inherited = view.parent.by_key.get(tool.key)
+        if not (inherited and inherited.usable):
+            return entry
+        entry = entry._replace(name=inherited.name, manifest=inherited.manifest)
+    if tool.scope:
+        return entry._replace(reason=because("dynamic", scope=_scope_in_words(tool)))
+    if agent.disclosure == "full" or tool.builtin:
+        return entry._replace(reason=because("granted", group=via[0]))
+    if always := [name for name in via if world.group(name).always]:
+        return entry._replace(reason=because("always_on", group=always[0]))
+    return _disclosed(entry._replace(reason=because("not_disclosed", group=via[0])), view.activations)
+
+
+def _disclosed(entry: Entry, activations: Mapping[str, Reason]) -> Entry:
+    if entry.reason.code == "not_disclosed":
+        for group, reason in activations.items():
+            if group in entry.groups:
+                return entry._replace(reason=reason)
+    return entry
+
+
+def disclose(catalog: Catalog, activations: Mapping[str, Reason]) -> Catalog:
+    """List the activated groups' tools. It works on the stored catalog alone, so no drift slips in with them."""
+    return catalog.followed_by(_disclosed(entry, activations) for entry in catalog.entries)
+
+
+def adopt(catalog: Catalog, fresh: Catalog, name: str) -> Catalog:
+    """Take the entries of one name from a fresh catalog, and leave the rest of the drift for a refresh."""
+    kept = [entry for entry in catalog.entries if entry.name != name]
+    return catalog.followed_by([*kept, *(entry for entry in fresh.entries if entry.name == name)])
+
+
+def _capabilities(world: World, view: View, agent: AgentSpec, groups: list[str], rest: list[Entry]) -> Iterator[Entry]:
+    finds = bool(groups) and (agent.disclosure == "progressive" or "dynamic" in groups)
+    awaits = finds or any(entry.usable for entry in rest)
+    for name, listed in (("search_capabilities", finds), ("call_tool", finds), ("await_call", awaits)):
+        tool = world.tools.get(f"capabilities/{name}")
+        if tool is None or tool.manifest is None:
+            continue
+        reason = because("always_on", group="capabilities") if listed else because("not_granted", agent=view.agent)
+        if listed and view.parent and not view.parent.by_key[tool.key].usable:
+            reason = because("not_delegated")
+        description = ""
+        if listed and name == "search_capabilities":
+            named = (f"{g} ({text})" if (text := world.group(g).description) else g for g in groups)
+            description = f"{tool.manifest.definition['description']} The groups are: {'; '.join(named)}."
+        yield Entry(name, tool.key, tool.manifest.id, (), reason, description)
+
+
+def _scope_in_words(tool: Tool) -> str:
+    kind, _, name = tool.scope.partition(":")
+    words = {"session": "this session", "project": f"the project {name}", "global": "all projects"}
+    return words.get(kind, f"the upstream {tool.upstream}")
+
+
+def sources(world: World, groups: Iterable[str]) -> list[str]:
+    """The upstreams whose tools these groups might hold, synced or not."""
+    groups = list(groups)
+    patterns = [pattern for name in groups for pattern in world.group(name).tools]
+    return [
+        name
+        for name, spec in world.upstreams.items()
+        if spec.enabled and (name in groups or any(globs.could_start_with(p, f"{name}_") for p in patterns))
+    ]
+
+
+def _why_empty(world: World, group: str) -> Reason:
+    down = (_upstream_down(world, name) for name in sources(world, [group]))
+    return next(filter(None, down), because("empty", group=group))
+
+
+def _upstream_down(world: World, upstream: str) -> Reason | None:
+    verdict = world.verdicts.get(upstream_check(upstream))
+    if verdict and verdict.ok:
+        return None
+    detail, flip = (verdict.detail, verdict.flip) if verdict else ("It has not synced yet.", None)
+    trouble = "needs a sign-in" if detail.startswith("Sign-in needed") else "is not answering"
+    return because("upstream_down", upstream=upstream, trouble=trouble, detail=detail, flip=flip)
+
+
+def always_asks(manifest: Manifest) -> bool:
+    return bool(manifest.binding.get("always_ask"))
+
+
+def obstacle(world: World, agent_name: str, tool: Tool, now: float) -> Reason | None:
+    """Why a granted tool cannot be used at this moment, if it cannot."""
+    if tool.upstream == "capabilities":
+        return None
+    upstream = world.upstreams.get(tool.upstream)
+    if tool.expires is not None and tool.expires <= now:
+        return because("expired")
+    if not world.setting(tool).enabled:
+        return because("disabled", entry=f"tools.{tool.full_name}")
+    if upstream and not upstream.enabled:
+        return because("disabled", entry=f"upstreams.{tool.upstream}")
+    if tool.quarantined or tool.manifest is None:
+        return because("quarantined")
+    if tool.manifest.fault:
+        return because("invalid_schema", fault=tool.manifest.fault)
+    agent, covering = world.agents[agent_name], world.rules_for(agent_name, tool)
+    for rule in covering:
+        if rule.spec.action == "deny" and not rule.spec.when:
+            return because("denied_by_rule", rule=rule.name, version=rule.version)
+    for pause in world.pauses:
+        if paused(pause.kind, pause.target, agent_name, tool, tool.manifest.effect):
+            return because("paused", by=pause.by, what=pause.what, note=pause.note)
+    if reason := (upstream and _upstream_down(world, tool.upstream)) or _failing_check(world, agent, tool):
+        return reason
+    asks = rules.certain_asks(covering, tool.manifest.effect, always_ask=always_asks(tool.manifest))
+    evidence = rules.unreachable(asks, agent, world.approvers)
+    return Reason("approval_unreachable", evidence) if evidence else None
+
+
+def paused(kind: str, target: str, agent: str, tool: Tool, effect: str) -> bool:
+    if kind == "writes":
+        return effect in lifecycle.WRITES
+    return target in {"agent": (agent,), "tool": (tool.full_name, tool.name), "upstream": (tool.upstream,)}[kind]
+
+
+def checks_of(world: World, agent: AgentSpec, tool: Tool) -> list[str]:
+    """Its own check, and those of its upstream's group and of every granted group that holds it."""
+    groups = (name for name in world.groups_of(tool) if name in world.groups)
+    named = [c for name in groups if name == tool.upstream or name in agent.groups for c in world.groups[name].checks]
+    return [*named, tool.check] if tool.check else named
+
+
+def _failing_check(world: World, agent: AgentSpec, tool: Tool) -> Reason | None:
+    for name in checks_of(world, agent, tool):
+        verdict = world.verdicts.get(name)
+        if verdict is None:
+            return because("check_failed", check=name, detail="It has not been probed yet.", flip=None)
+        if not verdict.ok:
+            return because("check_failed", check=name, detail=verdict.detail, flip=verdict.flip)
+    return None
+
+
+def recheck(world: World, agent_name: str, key: str, frozen: Manifest, now: float) -> Reason | None:
+    """Why a tool that a catalog or a receipt froze may not run now, if it may not."""
+    agent, tool = world.agents.get(agent_name), world.tools.get(key)
+    upstream = key.partition("/")[0]
+    if agent is None:
+        return because("not_granted", agent=agent_name)
+    if tool is None:
+        offered = upstream in world.upstreams or upstream in BUILTIN_GROUPS
+        return because("manifest_changed" if offered else "binding_changed")
+    in_project = not tool.scope.startswith("project:") or tool.scope == f"project:{agent.project}"
+    if upstream != "capabilities" and not (in_project and any(name in agent.groups for name in world.groups_of(tool))):
+        return because("not_granted", agent=agent_name)
+    # A dynamic tool runs the version that was frozen, and a built-in one follows the installed release.
+    pinned = tool.manifest if tool.manifest is not frozen and upstream not in BUILTIN_GROUPS else None
+    if pinned and pinned.binding != frozen.binding:
+        return because("binding_changed")
+    if reason := obstacle(world, agent_name, tool, now):
+        return reason
+    return because("manifest_changed") if pinned and pinned.definition != frozen.definition else None
+
+
+def gate(world: World, agent_name: str, entry: Entry, frozen: Manifest | None, now: float) -> Reason | None:
+    """Why a call to this entry of a session's catalog is refused, if it is."""
+    if not entry.usable or frozen is None:
+        return entry.reason
+    return recheck(world, agent_name, entry.key, frozen, now)

@@ -1,0 +1,272 @@
+"""Run one receipt: claim it, make an attempt under its frozen contract, and settle it."""
+
+import asyncio
+import logging
+import time
+import weakref
+from datetime import timedelta
+from typing import Any
+
+from django.utils import timezone
+from opentelemetry import trace
+
+from tooling import hints, permission, runtime, secrets, telemetry, upstreams, vault, worlds
+from tooling.bindings import mcp, python, sandbox
+from tooling.bindings.job import Job
+from tooling.core import jsontext, lifecycle, limits, redaction, visibility
+from tooling.core.errors import Failure, NoAnswer, NotSent, Rejected, Unavailable
+from tooling.core.jsontext import Json
+from tooling.core.python_tools import Pending
+from tooling.core.world import Manifest
+from tooling.ledger import events, receipts, writer
+from tooling.models import Receipt
+from tooling.transports.caller import Caller
+
+log = logging.getLogger(__name__)
+BINDINGS = {"mcp": mcp.attempt, "python": python.attempt, "sandbox": sandbox.attempt}
+PASSING_OBSTACLES = ("paused", "upstream_down", "check_failed", "approval_unreachable")
+THREAD_BYTES = 64 * 1024  # A result larger than this is redacted off the event loop.
+
+running: dict[str, asyncio.Task[Any]] = {}
+# Callers that are attached to this process, by receipt, for an upstream to report progress to or put questions to.
+callers: weakref.WeakValueDictionary[str, Caller] = weakref.WeakValueDictionary()
+_attempts: dict[str, asyncio.Timeout] = {}
+
+
+def claim(receipt: Receipt, manifest: Manifest) -> Json:
+    """What changes on a receipt when this process takes it. One deadline covers all attempts."""
+    started_at = receipt.started_at or timezone.now()
+    deadline_at = started_at + timedelta(seconds=manifest.deadline)
+    return {
+        "owner": runtime.PROCESS,
+        "attempt": receipt.attempt + 1,
+        "due_at": None,
+        "started_at": started_at,
+        "deadline_at": deadline_at,
+    }
+
+
+async def run(job: Job) -> None:
+    """The job's receipt is `running`, and owned by this process."""
+    receipt, task = job.receipt, asyncio.current_task()
+    assert task
+    running[receipt.id] = task
+    try:
+        started = time.perf_counter()
+        outcome = await _attempt(job)
+        runtime.fault_point("after_send")
+        if outcome is not None:
+            spent = (receipt.upstream_ms or 0) + (time.perf_counter() - started) * 1000
+            await _settle(job, outcome, round(spent, 3))
+            runtime.fault_point("after_settle")
+    finally:
+        del running[receipt.id]
+
+
+async def _attempt(job: Job) -> Json | Pending | Failure | None:
+    """None if the call was stopped, which its receipt already says."""
+    job.caller = callers.get(job.receipt.id)
+    try:
+        async with asyncio.timeout(None) as _attempts[job.receipt.id]:
+            try:
+                return await BINDINGS[job.manifest.binding["kind"]](job)
+            except Failure as failure:
+                return failure
+            except Exception:
+                log.exception("The attempt at %s broke", job.receipt.id)
+                return NoAnswer("The gateway failed while the call was under way.")
+    except TimeoutError:
+        return None
+    finally:
+        del _attempts[job.receipt.id]
+
+
+def stop(receipt_id: str) -> None:
+    """Give up the attempt at a call whose receipt was cancelled. Call this on the loop."""
+    if (attempt := _attempts.get(receipt_id)) and not attempt.expired():
+        attempt.reschedule(0)
+
+
+async def _settle(job: Job, outcome: Json | Pending | Failure, upstream_ms: float) -> None:
+    receipt = job.receipt
+    # A poll that fails says nothing of the work itself, so the polling goes on.
+    if (
+        receipt.parked
+        and isinstance(outcome, Failure)
+        and outcome.code in ("upstream_error", "timeout")
+        and job.seconds_left
+    ):
+        outcome = Pending(job.handle)
+    if isinstance(outcome, Pending):
+        await _park(job, outcome, upstream_ms)
+        return
+    if isinstance(outcome, dict):
+        encoded = jsontext.encode(outcome)
+        if len(encoded) > limits.RESULT_BYTES:
+            outcome = NoAnswer("The result is past the limit of 16 MiB.", "limit_exceeded")
+    if isinstance(outcome, Failure):
+        state, changes = _after_failure(job, outcome)
+    elif len(encoded) > THREAD_BYTES:
+        state, changes = await asyncio.to_thread(_after_result, job, outcome, encoded)
+    else:
+        state, changes = _after_result(job, outcome, encoded)
+    moved = await _persist(receipts.move, receipt, state, upstream_ms=upstream_ms, **changes)
+    if moved is None:
+        # Someone gave it up meanwhile. What came is still worth knowing to whoever must reconcile it.
+        await _persist(
+            events.record,
+            "call.late_outcome",
+            {"outcome": state, "sent": not isinstance(outcome, NotSent)},
+            receipt_id=receipt.id,
+        )
+        return
+    telemetry.describe(trace.get_current_span(), moved.id, moved.session_id, moved.agent, moved.state, moved.error_code)
+    if state == "queued":
+        asyncio.get_running_loop().call_later(lifecycle.back_off(receipt.attempt), hints.send, "run_call", receipt.id)
+
+
+async def _persist(write: Any, *args: Any, **kwargs: Any) -> Any:
+    """An outcome in hand is not dropped because the database is away for a while."""
+    while True:
+        try:
+            return await writer.commit(write, *args, **kwargs)
+        except Unavailable:
+            if runtime.stopping.is_set():
+                raise
+            await asyncio.sleep(0.5)
+
+
+def _redacted(job: Job, result: Json) -> Json:
+    tool = job.world.tools.get(job.receipt.tool_key)
+    paths = job.world.setting(tool).redact if tool else ()
+    echoes = (
+        redaction.masked_values(job.arguments, job.receipt.arguments) if job.arguments != job.receipt.arguments else ()
+    )
+    return secrets.redactor(job.world).result(result, paths, echoes)
+
+
+def _first_text(result: Json) -> str:
+    texts = (block.get("text") for block in result.get("content", ()) if isinstance(block, dict))
+    return jsontext.storable(
+        next((text for text in texts if isinstance(text, str)), "The tool reported an error."), 1000
+    )
+
+
+def _after_result(job: Job, result: Json, encoded: bytes) -> tuple[str, Json]:
+    kept = receipts.keep(job.receipt, result, encoded, _redacted(job, result))
+    if result.get("isError"):
+        return "failed", {"kept": kept, "error_code": "tool_error", "error_message": _first_text(kept.redacted)}
+    return "succeeded", {"kept": kept, "error_code": "", "error_message": ""}
+
+
+def _after_failure(job: Job, failure: Failure) -> tuple[str, Json]:
+    message = _first_text(_redacted(job, {"content": [{"type": "text", "text": str(failure)}]}))
+    return after_failure(job.receipt, type(failure)(message, failure.code))
+
+
+def after_failure(receipt: Receipt, failure: Failure) -> tuple[str, Json]:
+    """The next state of a running call whose attempt gave no result, and what else changes."""
+    answered = isinstance(failure, Rejected) and (not receipt.parked or failure.code == "tool_error")
+    doubt = not answered and (receipt.in_doubt or receipt.parked or isinstance(failure, NoAnswer))
+    changes: Json = {"error_code": failure.code, "error_message": str(failure), "in_doubt": doubt}
+    again = timezone.now() + timedelta(seconds=lifecycle.back_off(receipt.attempt))
+    if (
+        receipt.effect in lifecycle.REPEATABLE
+        and receipt.attempt < lifecycle.ATTEMPTS
+        and failure.code == "upstream_error"
+        and not (answered or receipt.parked)
+        and receipt.deadline_at
+        and again < receipt.deadline_at
+    ):
+        return "queued", changes | {
+            "owner": None,
+            "due_at": again,
+            "data": {"attempt": receipt.attempt, "cause": str(failure)},
+        }
+    return lifecycle.without_answer(receipt.effect) if doubt else "failed", changes
+
+
+async def _park(job: Job, pending: Pending, upstream_ms: float) -> None:
+    after = min(max(pending.after, 0.05), job.seconds_left)
+    handle = vault.lock(pending.handle, job.receipt.id)
+
+    def park() -> bool:
+        receipt: Receipt | None = job.receipt
+        if not job.receipt.parked:
+            receipt = receipts.move(job.receipt, "running", kind="call.parked", parked=True, upstream_ms=upstream_ms)
+        return bool(receipt) and receipts.release(job.receipt.id, handle, timezone.now() + timedelta(seconds=after))
+
+    woken = await _persist(park)
+    asyncio.get_running_loop().call_later(0 if woken else after, hints.send, "run_call", job.receipt.id)
+
+
+_resuming: set[str] = set()
+
+
+async def resume(receipt_id: str) -> None:
+    """Go on with a receipt that is queued, or parked and due for a poll. Asking twice does no harm."""
+    if receipt_id in running or receipt_id in _resuming or runtime.stopping.is_set():
+        return
+    _resuming.add(receipt_id)
+    try:
+        job = await runtime.blocking(_load, receipt_id)
+        if job is None:
+            return
+        owner = await upstreams.owner(job.world, job.receipt.tool_key.partition("/")[0], job.receipt.session_id)
+        with telemetry.call_span(job.receipt.tool, {"traceparent": job.receipt.traceparent}):
+            if await (_claim_poll if job.receipt.parked else _claim_queued)(job, owner):
+                _resuming.discard(receipt_id)
+                await run(job)
+    finally:
+        _resuming.discard(receipt_id)
+
+
+def _load(receipt_id: str) -> Job | None:
+    receipt = Receipt.objects.filter(id=receipt_id, state__in=("queued", "running"), due_at__isnull=False).first()
+    if (
+        receipt is None
+        or receipt.owner not in (None, runtime.PROCESS)
+        or (receipt.state == "running") != receipt.parked
+    ):
+        return None
+    # A timer may fire a little early.
+    if receipt.due_at and receipt.due_at > timezone.now() + timedelta(seconds=0.02):
+        return None
+    arguments, handle = (receipts.true_payload(receipt_id, part) for part in ("arguments", "handle"))
+    manifest = worlds.manifests([receipt.manifest_id])[receipt.manifest_id]
+    return None if arguments is None else Job(receipt, manifest, arguments, worlds.latest(), handle)
+
+
+async def _claim_queued(job: Job, owner: str) -> bool:
+    receipt = job.receipt
+    if refusal := await runtime.blocking(permission.recheck, job.world, receipt, job.manifest, job.arguments):
+        if receipt.in_doubt:
+            refusal = refusal._replace(message=f"{refusal.message} An earlier attempt may have run.")
+        await writer.commit(receipts.move, receipt, "refused", data=refusal.data, **refusal.changes)
+        return False
+    if owner != runtime.PROCESS:
+        await writer.commit(receipts.hand_to, receipt, owner)
+        return False
+    changes = claim(receipt, job.manifest)
+    claimed = await writer.commit(receipts.move, receipt, "running", data={"attempt": changes["attempt"]}, **changes)
+    runtime.fault_point("after_claim")
+    job.receipt = claimed or receipt
+    return claimed is not None
+
+
+async def _claim_poll(job: Job, owner: str) -> bool:
+    receipt = job.receipt
+    if (
+        not await writer.commit(receipts.hand_to, receipt, owner, taken=owner == runtime.PROCESS)
+        or owner != runtime.PROCESS
+    ):
+        return False
+    reason = visibility.recheck(job.world, receipt.agent, receipt.tool_key, job.manifest, time.time())
+    spent = receipt.upstream_ms or 0
+    if not job.seconds_left:
+        await _settle(job, NoAnswer(f"It did not finish within {job.manifest.deadline:g} seconds.", "timeout"), spent)
+    elif reason and reason.code in PASSING_OBSTACLES:
+        await _park(job, Pending(job.handle), spent)
+    elif reason:
+        await _settle(job, NoAnswer(f"It can no longer be polled. {reason.text}", reason.code), spent)
+    return bool(job.seconds_left) and reason is None

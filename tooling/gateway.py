@@ -1,0 +1,251 @@
+"""Accept a call: find its tool, check its arguments, apply the rules and commit its receipt."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from django.conf import settings
+
+from tooling import catalogs, dispatch, permission, runtime, secrets, sessions, telemetry, upstreams, vault, worlds
+from tooling.bindings import python
+from tooling.bindings.job import Job
+from tooling.caches import Cache
+from tooling.core import arguments, ids, jsontext, limits, visibility
+from tooling.core.arguments import Validator
+from tooling.core.catalog import Entry
+from tooling.core.errors import Busy, Conflict, Failure, Problem, Unavailable
+from tooling.core.jsontext import Json
+from tooling.core.world import Manifest, World
+from tooling.ledger import admission, events, writer
+from tooling.ledger.admission import Draft, Refusal
+from tooling.models import Receipt, Session
+from tooling.transports.caller import Caller
+
+KEY_CHARACTERS = 255
+
+_validators: Cache[Validator] = Cache("validator", 4096)
+_in_flight: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class Call:
+    tool: str
+    arguments: Any
+    via: str  # mcp or api
+    idempotency_key: str | None = None
+    call_id: str = ""
+    parent: str | None = None  # the receipt of the script that makes it
+    refusal: Refusal | None = None  # for a call that is known to be bad, and gets a receipt all the same
+    trace: Mapping[str, str] = field(default_factory=dict)  # W3C trace context
+    caller: Caller | None = None
+
+
+class Accepted(NamedTuple):
+    receipt: Receipt
+    earlier: bool = False  # It is an earlier call's receipt: this one re-sent it, or fetched it.
+    fetched: bool = False  # by `await_call`
+
+
+def submit(session: Session, call: Call) -> asyncio.Future[Accepted]:
+    """The future is done once the receipt is on disk. The call goes on whether or not anyone still waits."""
+    accepted: asyncio.Future[Accepted] = asyncio.get_running_loop().create_future()
+    runtime.spawn(_carry(session, call, accepted))
+    return accepted
+
+
+async def _carry(session: Session, call: Call, accepted: asyncio.Future[Accepted]) -> None:
+    try:
+        key = call.idempotency_key
+        if key is not None and (not 0 < len(key) <= KEY_CHARACTERS or key != jsontext.storable(key)):
+            raise Problem(f"An idempotency key must be plain text, within the limit of {KEY_CHARACTERS} characters.")
+        if runtime.stopping.is_set() and not call.parent:
+            raise Unavailable("The gateway is shutting down, so nothing was run. Try again shortly.")
+        found = await _find(session, call)
+        while found.entry and found.entry.key == "capabilities/call_tool" and not found.refusal:
+            inner = found.call.arguments
+            found = await _find(session, replace(call, tool=inner["name"], arguments=inner.get("arguments") or {}))
+        if found.entry and found.entry.key == "capabilities/await_call" and not found.refusal:
+            if receipt := await writer.commit(_fetch, session, found.call.arguments["receipt"]):
+                accepted.set_result(Accepted(receipt, earlier=True, fetched=True))
+                return
+            found.refusal = Refusal("invalid_arguments", "This session has no such receipt.")
+        with _slot(found), telemetry.call_span(found.entry.name if found.entry else "(unknown)", call.trace) as span:
+            outcome, job = await _admit(found)
+            receipt = outcome.receipt
+            telemetry.describe(span, receipt.id, receipt.session_id, receipt.agent, receipt.state, receipt.error_code)
+            accepted.set_result(outcome)
+            if job:
+                await dispatch.run(job)
+    except Exception as error:
+        if accepted.done():
+            raise
+        accepted.set_exception(error)
+
+
+@dataclass
+class _Found:
+    world: World
+    session: Session
+    call: Call
+    entry: Entry | None
+    manifest: Manifest | None
+    refusal: Refusal | None
+
+
+async def _find(session: Session, call: Call, *, fresh: bool = False) -> _Found:
+    world, entry = await worlds.current(), (await catalogs.of(session)).by_name.get(call.tool)
+    manifest = await worlds.manifest(entry.manifest) if entry else None
+    reason = visibility.gate(world, session.agent, entry, manifest, time.time()) if entry else None
+    if (entry is None or reason) and not fresh:  # Another process may just have refreshed the session.
+        return await _find(await sessions.get(session.id, fresh=True), call, fresh=True)
+    if entry is None or entry.reason.code == "not_granted":
+        # To the agent, a tool that was never granted looks like one that does not exist.
+        message = "This session has no tool of that name. Use a name from its tool list."
+        return _Found(
+            world, session, call, None, None, Refusal("unknown_tool", message, data=entry and {"reason": "not_granted"})
+        )
+    if reason or manifest is None:
+        return _Found(world, session, call, entry, manifest, permission.refusal_for(world, reason or entry.reason))
+    tool = world.tools[entry.key]
+    # The definition and the route are the ones frozen. An effect or a deadline that an admin has set since applies.
+    manifest = manifest if tool.scope else tool.manifest or manifest
+    return _Found(world, session, call, entry, manifest, call.refusal or check_arguments(manifest, call.arguments))
+
+
+def check_arguments(manifest: Manifest, value: Any) -> Refusal | None:
+    if not isinstance(value, dict):
+        return Refusal("invalid_arguments", "The arguments must be a JSON object.")
+    if arguments.too_deep(value):
+        return Refusal("limit_exceeded", f"The arguments nest past the limit of {limits.ARGUMENT_DEPTH} levels.")
+    validator = _validators.make(manifest.id, lambda: Validator(manifest.definition["inputSchema"]))
+    unsendable = arguments.unsendable(value)
+    if problems := [unsendable] if unsendable else validator.problems(value):
+        return Refusal("invalid_arguments", "\n- ".join(["Mend these arguments and call again:", *problems]))
+    return None
+
+
+def belongs_to(receipt: Receipt, session: Session) -> bool:
+    return receipt.session_id == session.id or receipt.resend_scope == session.resend_scope
+
+
+def _fetch(session: Session, receipt_id: str) -> Receipt | None:
+    receipt = Receipt.objects.filter(id=receipt_id).first() if ids.ID.fullmatch(receipt_id) else None
+    if receipt is None or not belongs_to(receipt, session):
+        return None
+    events.record("call.awaited", {"session": session.id}, receipt_id=receipt.id)
+    return receipt
+
+
+@contextmanager
+def _slot(found: _Found) -> Iterator[None]:
+    """No agent or upstream may take more than half of this process's room, so that neither starves the rest."""
+    shares = [
+        f"agent {found.session.agent}",
+        *([f"upstream {found.entry.key.partition('/')[0]}"] if found.entry else []),
+    ]
+    if not found.call.parent:
+        if _in_flight[""] >= settings.MAX_CALLS:
+            raise Unavailable(f"The gateway is at its limit of {settings.MAX_CALLS} calls at once. Nothing was run.")
+        for share in shares:
+            if _in_flight[share] >= (limit := max(settings.MAX_CALLS // 2, 1)):
+                raise Busy(f"The {share} is at its limit of {limit} calls at once. Nothing was run.")
+    for share in ("", *shares):
+        _in_flight[share] += 1
+    try:
+        yield
+    finally:
+        for share in ("", *shares):
+            _in_flight[share] -= 1
+
+
+def redacted(world: World, tool_key: str, value: Any) -> Json:
+    if not isinstance(value, dict) or arguments.too_deep(value):
+        return {"[not kept]": "They could not be read, so they could not be redacted."}
+    tool = world.tools.get(tool_key)
+    return dict(secrets.redactor(world).value(value, world.setting(tool).redact if tool else ()))
+
+
+def _draft(found: _Found) -> Receipt:
+    session, call, key = found.session, found.call, found.entry.key if found.entry else ""
+    name, redactor = jsontext.storable(call.tool, 128), secrets.redactor(found.world)
+    named = key or next((tool.key for tool in found.world.tools.values() if tool.name == name), "")
+    readable = not found.refusal or not arguments.too_deep(call.arguments)
+    return Receipt(
+        id=ids.new("rcp"),
+        session_id=session.id,
+        revision=session.revision,
+        parent=call.parent,
+        agent=session.agent,
+        user=session.user or None,
+        via=call.via,
+        tool=name if key else redactor.text(name),
+        tool_key=key,
+        manifest_id=found.manifest.id if found.manifest else "",
+        effect=found.manifest.effect if found.manifest else "",
+        idempotency_key=call.idempotency_key,
+        call_id=jsontext.storable(call.call_id, limits.LABEL_CHARACTERS),
+        fingerprint=vault.fingerprint([key or name, call.arguments if readable else None]),
+        traceparent=telemetry.traceparent(),
+        arguments=redacted(found.world, named, call.arguments),
+        resend_scope=session.resend_scope,
+        state="refused",
+    )
+
+
+async def _admit(found: _Found) -> tuple[Accepted, Job | None]:
+    receipt, call, job = _draft(found), found.call, None
+    draft = Draft(receipt, found.session, refusal=found.refusal)
+    if found.manifest and not found.refusal:
+        job = Job(receipt, found.manifest, call.arguments, found.world)
+        draft = await _rule_on(found, job)
+    if call.caller:
+        dispatch.callers[receipt.id] = call.caller
+    runtime.fault_point("before_accept")
+    while (admitted := await writer.commit(admission.admit, draft)) is None:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    runtime.fault_point("after_accept")
+    if admitted.id == receipt.id:
+        return Accepted(admitted), job if admitted.state == "running" else None
+    if admitted.fingerprint != receipt.fingerprint:
+        raise Conflict(f"That idempotency key was used for {admitted.id}, with another tool or other arguments.")
+    if call.caller:
+        dispatch.callers[admitted.id] = call.caller
+    return Accepted(admitted, earlier=True), None
+
+
+async def _rule_on(found: _Found, job: Job) -> Draft:
+    """Fill in the receipt as it will be written, unless admission refuses it."""
+    world, session, receipt, manifest = found.world, found.session, job.receipt, job.manifest
+    ruling = permission.judge(world, session, receipt.tool_key, manifest, job.arguments)
+    receipt.rule, receipt.rule_version = ruling.rule.name, ruling.rule.version
+    asks = await runtime.blocking(permission.not_waived, session, manifest, ruling.asks) if ruling.asks else []
+    refusal, evidence = permission.denial(ruling) or permission.unreachable(world, session, asks), None
+    if not refusal and manifest.binding["kind"] == "python":
+        try:
+            evidence = await python.precheck(job)
+        except Failure as failure:
+            refusal = Refusal(failure.code, secrets.redactor(world).text(str(failure)))
+    if refusal:
+        return Draft(receipt, session, refusal=refusal)
+    if ruling.asks:
+        waived = [rule.name for rule in ruling.asks if rule not in asks]
+        evidence = secrets.redactor(world).value(evidence)
+        receipt.approval = {"needs": [rule.need for rule in asks], "votes": [], "waived": waived, "evidence": evidence}
+    if asks or manifest.effect != "read":  # A plain read may simply be made again.
+        receipt.caller = runtime.PROCESS
+    if asks:
+        receipt.state, receipt.due_at = (
+            "held",
+            receipt.created_at + timedelta(seconds=min(r.spec.expires for r in asks)),
+        )
+    elif (owner := await upstreams.owner(world, receipt.tool_key.partition("/")[0], session.id)) != runtime.PROCESS:
+        receipt.state, receipt.owner, receipt.due_at = "queued", owner, receipt.created_at
+    else:
+        vars(receipt).update(dispatch.claim(receipt, manifest), state="running")
+    blocks = world.agents[session.agent].on_unknown == "block"
+    return Draft(receipt, session, vault.lock(job.arguments, receipt.id), rates=ruling.rates, unknown_blocks=blocks)

@@ -1,0 +1,140 @@
+"""The part of accepting a call that depends on other receipts, and so runs in the transaction that writes this one."""
+
+import math
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from django.utils import timezone
+
+from tooling import runtime
+from tooling.core import jsontext, lifecycle
+from tooling.core.jsontext import Json
+from tooling.core.rules import Rule
+from tooling.ledger import events, receipts, sql
+from tooling.models import Process, RateUse, Receipt, Session
+from tooling.models.ledger import LOST
+
+RESEND_WINDOW = timedelta(minutes=10)
+DENIAL_WINDOW = timedelta(minutes=5)
+REFUSED_ARGUMENT_CHARACTERS = 2000
+
+
+class Refusal(NamedTuple):
+    code: str
+    message: str
+    rule: Rule | None = None
+    data: Json | None = None  # for the event, which only people read
+
+    @property
+    def changes(self) -> Json:
+        named = {"rule": self.rule.name, "rule_version": self.rule.version} if self.rule else {}
+        return {"error_code": self.code, "error_message": jsontext.storable(self.message, 4000), **named}
+
+
+class Draft(NamedTuple):
+    receipt: Receipt
+    session: Session
+    arguments: bytes | None = None  # the true ones, encrypted
+    refusal: Refusal | None = None
+    rates: Sequence[Rule] = ()
+    unknown_blocks: bool = True
+
+
+def admit(draft: Draft) -> Receipt | None:
+    """The new receipt, or the earlier one that this call re-sends. None means that it is too soon to tell."""
+    receipt, refusal = draft.receipt, draft.refusal
+    if receipt.idempotency_key is not None:
+        keyed = "SELECT id FROM tooling_receipt WHERE session_id = %s AND idempotency_key = %s"
+        for (earlier,) in sql.rows(keyed, receipt.session_id, receipt.idempotency_key):
+            return Receipt.objects.get(id=earlier)
+    elif receipt.caller and not refusal:
+        for twin in _twins(receipt):
+            if twin.caller == LOST:
+                events.record("call.resent", {"session": receipt.session_id}, receipt_id=twin.id)
+                return twin
+            # Its caller waits in another process, unless that has just died. Its next heartbeat will tell.
+            if twin.is_open and not Process.objects.filter(id=twin.caller, seen_at__gt=receipt.created_at).exists():
+                return None
+    refusal = refusal or unreconciled(receipt, draft.session, draft.unknown_blocks)
+    refusal = (
+        refusal or (_just_denied(receipt) if receipt.state == "held" else None) or _take_rates(receipt, draft.rates)
+    )
+    if not refusal:
+        return receipts.create(receipt, draft.arguments)
+    text = jsontext.dumps(receipt.arguments)
+    start = (
+        receipt.arguments
+        if len(text) <= REFUSED_ARGUMENT_CHARACTERS
+        else {"[start]": text[:REFUSED_ARGUMENT_CHARACTERS]}
+    )
+    unused = dict.fromkeys(("approval", "owner", "due_at", "caller", "started_at", "deadline_at"))
+    refused = receipts.changed(
+        receipt, state="refused", arguments=start, attempt=0, finished_at=timezone.now(), **unused, **refusal.changes
+    )
+    return receipts.create(refused, None, refusal.data)
+
+
+def _twins(receipt: Receipt) -> list[Receipt]:
+    """Identical calls whose outcome did not reach their caller, then those whose caller may be gone."""
+    found = sql.rows(
+        "SELECT id FROM tooling_receipt WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
+        " AND resend_scope = %s",
+        *(receipt.fingerprint, runtime.PROCESS, receipt.resend_scope),
+    )
+    if not found:
+        return []
+    recent = timezone.now() - RESEND_WINDOW
+    twins = (
+        twin
+        for twin in Receipt.objects.filter(id__in=[row[0] for row in found]).order_by("id")
+        if twin.state != "cancelled" and (twin.finished_at is None or twin.finished_at > recent)
+    )
+    return sorted(twins, key=lambda twin: twin.caller != LOST)
+
+
+def unreconciled(receipt: Receipt, session: Session, blocks: bool) -> Refusal | None:
+    if receipt.effect not in lifecycle.WRITES:
+        return None
+    doubts = sql.rows(
+        "SELECT id, session_id, fingerprint, edited_fingerprint FROM tooling_receipt"
+        " WHERE state = 'unknown' AND agent = %s",
+        receipt.agent,
+    )
+    mine = receipt.edited_fingerprint or receipt.fingerprint
+    for id, session_id, *fingerprints in doubts:
+        if mine in fingerprints or (blocks and session_id in (session.id, *session.ancestors)):
+            what = "The same call" if mine in fingerprints else "An earlier write of this session"
+            message = (
+                f"{what} has an unknown outcome, so this one was not sent. Reads still work. "
+                f"Ask a person to reconcile it at {Receipt(id=id).link}"
+            )
+            return Refusal("unreconciled", message, data={"unknown": id})
+    return None
+
+
+def _just_denied(receipt: Receipt) -> Refusal | None:
+    denials = Receipt.objects.filter(state="denied", finished_at__gt=timezone.now() - DENIAL_WINDOW)
+    for denied in denials.filter(fingerprint=receipt.fingerprint, resend_scope=receipt.resend_scope)[:1]:
+        message = f"{denied.error_message} Nobody is asked about the same call again for 5 minutes."
+        return Refusal("denied", message, data={"denied": denied.id})
+    return None
+
+
+def _take_rates(receipt: Receipt, rules: Sequence[Rule]) -> Refusal | None:
+    """A sliding window. Two processes that take the same number clash on a constraint, and the loser tries again."""
+    now, taken = time.time(), []
+    for rule in rules:
+        key, (count, seconds) = f"{rule.name}/{receipt.agent}", rule.rate
+        number = (sql.rows("SELECT MAX(number) FROM tooling_rateuse WHERE key = %s", key)[0][0] or 0) + 1
+        for (at,) in sql.rows("SELECT at FROM tooling_rateuse WHERE key = %s AND number = %s", key, number - count):
+            if at + seconds > now:
+                wait = math.ceil(at + seconds - now)
+                message = f"The rule {rule.name} allows {rule.spec.rate}. Retry in {wait} seconds."
+                return Refusal("rate_limited", message, rule, {"retry_after": wait})
+        taken.append((key, number, count))
+    for key, number, count in taken:
+        sql.insert(RateUse, {"key": key, "number": number, "at": now})
+        sql.execute("DELETE FROM tooling_rateuse WHERE key = %s AND number <= %s", key, number - count)
+    return None

@@ -1,0 +1,161 @@
+"""Create a receipt and move it. Each function runs inside a transaction, and writes its event there."""
+
+import copy
+import functools
+import hashlib
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from django.db import transaction
+from django.utils import timezone
+
+from tooling import hints, runtime, telemetry, vault, watches
+from tooling.core import jsontext, lifecycle
+from tooling.core.jsontext import Json
+from tooling.ledger import events, sql
+from tooling.models import LargeResult, Payload, Receipt
+from tooling.models.ledger import LOST
+
+INLINE_RESULT_BYTES = 8192
+TRUE_RESULT_LIFE = timedelta(hours=24)
+
+_COLUMNS = tuple(field.attname for field in Receipt._meta.fields)
+# What a receipt says about its call. Each move's event holds a digest of these, which ties the row to the chain.
+FACTS = (
+    "id", "session_id", "revision", "parent", "agent", "user", "via", "tool", "tool_key", "manifest_id", "effect",
+    "idempotency_key", "call_id", "fingerprint", "traceparent", "created_at", "state", "step", "arguments", "version",
+    "edited_fingerprint", "rule", "rule_version", "approval", "approver", "result_digest", "error_code",
+    "error_message", "attempt", "in_doubt", "parked", "started_at", "deadline_at", "finished_at", "upstream_ms",
+)  # fmt: skip
+
+
+class KeptResult(NamedTuple):
+    """A result, ready to store. Making it can take a while, so that happens before the transaction."""
+
+    true: Json
+    encrypted: bytes
+    redacted: Json
+    digest: str
+    large: bool
+
+
+def keep(receipt: Receipt, true: Json, encoded: bytes, redacted: Json) -> KeptResult:
+    large = len(encoded) > INLINE_RESULT_BYTES
+    return KeptResult(true, vault.encrypt(encoded, receipt.id), redacted, text_digest(redacted), large)
+
+
+def text_digest(value: Any) -> str:
+    """Of the JSON text as stored, so that a copy read back gives the same digest."""
+    return hashlib.sha256(jsontext.encode(value)).hexdigest()[:32]
+
+
+def facts(receipt: Receipt) -> Json:
+    values = vars(receipt)
+    return {name: values[name] and values[name].isoformat() if name.endswith("_at") else values[name] for name in FACTS}
+
+
+def changed(receipt: Receipt, **changes: Any) -> Receipt:
+    other = copy.copy(receipt)
+    vars(other).update(changes)
+    return other
+
+
+def create(receipt: Receipt, arguments: bytes | None, data: Json | None = None) -> Receipt:
+    """`arguments` are the true ones, encrypted."""
+    values = vars(receipt)
+    sql.insert(Receipt, {name: values[name] for name in _COLUMNS})
+    if receipt.is_open:
+        sql.insert(Payload, {"receipt_id": receipt.id, "arguments": arguments})
+    _announce(receipt, f"call.{receipt.state}", "", data, counts=not receipt.is_open)
+    return receipt
+
+
+def move(
+    receipt: Receipt,
+    state: str,
+    *,
+    kind: str = "",
+    actor: str = "",
+    data: Json | None = None,
+    kept: KeptResult | None = None,
+    payload: dict[str, bytes] | None = None,
+    **changes: Any,
+) -> Receipt | None:
+    """The receipt as moved, or None if somebody else has moved it since this copy was read."""
+    if not lifecycle.may_move(receipt.state, state, receipt.effect):
+        raise ValueError(f"a {receipt.effect} call cannot go from {receipt.state} to {state}")
+    now, ends = timezone.now(), state not in lifecycle.OPEN
+    changes |= {"state": state, "step": receipt.step + 1}
+    if ends:
+        changes |= {"finished_at": now, "owner": None, "due_at": None}
+    if state == "unknown":
+        changes["caller"] = LOST
+    if kept:
+        changes |= {"result": None if kept.large else kept.redacted, "result_digest": kept.digest}
+    if not sql.update(Receipt, changes, id=receipt.id, step=receipt.step):
+        return None
+    if kept and kept.large:
+        sql.insert(LargeResult, {"receipt_id": receipt.id, "result": kept.redacted})
+    if kept:
+        true = {"arguments": None, "handle": None, "result": kept.encrypted, "expires_at": now + TRUE_RESULT_LIFE}
+        sql.update(Payload, true, receipt_id=receipt.id)
+    elif ends:
+        sql.execute("DELETE FROM tooling_payload WHERE receipt_id = %s", receipt.id)
+    elif payload:
+        sql.update(Payload, payload, receipt_id=receipt.id)
+    if ends and receipt.caller:
+        sql.execute("UPDATE tooling_receipt SET caller = NULL WHERE id = %s AND caller <> %s", receipt.id, LOST)
+    if ends and receipt.parent:
+        sql.execute("UPDATE tooling_receipt SET due_at = %s WHERE id = %s AND state = 'running'", now, receipt.parent)
+    moved = changed(receipt, **changes, answer=kept and kept.true)
+    _announce(moved, kind or f"call.{state}", actor, data, counts=ends and receipt.is_open)
+    return moved
+
+
+def _announce(receipt: Receipt, kind: str, actor: str, data: Json | None, *, counts: bool) -> None:
+    stated = {"state": receipt.state, "digest": text_digest(facts(receipt)), **(data or {})}
+    if receipt.error_code:
+        stated["error"] = receipt.error_code
+    events.record(kind, stated, actor=actor, receipt_id=receipt.id)
+    transaction.on_commit(functools.partial(_committed, receipt, counts), robust=True)
+
+
+def _committed(receipt: Receipt, counts: bool) -> None:
+    watches.receipts.wake(receipt.id, receipt)
+    if counts:
+        # The name of an unknown or a dynamic tool is the caller's choice.
+        upstream = receipt.tool_key.partition("/")[0]
+        telemetry.calls.labels(
+            receipt.agent,
+            receipt.tool if upstream not in ("", "dynamic") else f"({upstream or 'unknown'})",
+            receipt.state,
+        ).inc()
+        if receipt.parent:
+            hints.send("run_call", receipt.parent)
+
+
+def set_caller(receipt_id: str, caller: str | None) -> None:
+    sql.update(Receipt, {"caller": caller}, id=receipt_id)
+
+
+def true_payload(receipt_id: str, part: str) -> Any:
+    """The true `arguments`, `handle` or `result`, while they are kept."""
+    row = Payload.objects.filter(receipt_id=receipt_id).values_list(part, "expires_at").first()
+    if row is None or row[0] is None or (row[1] and row[1] < timezone.now()):
+        return None
+    return vault.unlock(row[0], receipt_id)
+
+
+def hand_to(receipt: Receipt, owner: str, *, taken: bool = False) -> bool:
+    """Name the process that must go on with a waiting receipt. `taken` says that it is doing so now."""
+    waiting = Receipt.objects.filter(id=receipt.id, step=receipt.step, due_at=receipt.due_at)
+    return bool(waiting.update(owner=owner, due_at=None if taken else receipt.due_at))
+
+
+def release(receipt_id: str, handle: bytes, due_at: datetime) -> bool:
+    """Let go of a parked call until its next poll. True if an inner call has ended meanwhile, so that it is due now."""
+    mine = Receipt.objects.filter(id=receipt_id, state="running", owner=runtime.PROCESS)
+    woken = bool(mine.filter(due_at__isnull=False).update(owner=None))
+    if woken or mine.update(owner=None, due_at=due_at):
+        sql.update(Payload, {"handle": handle}, receipt_id=receipt_id)
+    return woken

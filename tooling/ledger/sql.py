@@ -1,0 +1,59 @@
+"""Prepared statements for the call path, where building ORM queries would cost more than all the rest."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from django.db import connections, models
+
+from tooling.core import jsontext
+from tooling.models.fields import JsonText
+
+
+def _run(statement: str, values: Sequence[Any]) -> Any:
+    connection = connections["default"]
+    adapt = connection.ops.adapt_datetimefield_value
+    cursor = connection.cursor()
+    cursor.execute(statement, [adapt(value) if type(value) is datetime else value for value in values])
+    return cursor
+
+
+def rows(statement: str, *values: Any) -> list[tuple[Any, ...]]:
+    with _run(statement, values) as cursor:
+        return list(cursor.fetchall())
+
+
+def execute(statement: str, *values: Any) -> int:
+    with _run(statement, values) as cursor:
+        return int(cursor.rowcount)
+
+
+@functools.cache
+def _json_columns(model: type[models.Model]) -> frozenset[str]:
+    return frozenset(field.attname for field in model._meta.fields if isinstance(field, JsonText))
+
+
+def _stored(model: type[models.Model], values: Mapping[str, Any]) -> list[Any]:
+    as_json = _json_columns(model)
+    return [jsontext.dumps(value) if name in as_json and value is not None else value for name, value in values.items()]
+
+
+@functools.cache
+def _insert(model: type[models.Model], names: tuple[str, ...]) -> str:
+    columns = ", ".join(f'"{name}"' for name in names)
+    return f"INSERT INTO {model._meta.db_table} ({columns}) VALUES ({', '.join(['%s'] * len(names))})"
+
+
+@functools.cache
+def _update(model: type[models.Model], names: tuple[str, ...], where: tuple[str, ...]) -> str:
+    changes, conditions = ([f'"{name}" = %s' for name in part] for part in (names, where))
+    return f"UPDATE {model._meta.db_table} SET {', '.join(changes)} WHERE {' AND '.join(conditions)}"
+
+
+def insert(model: type[models.Model], values: Mapping[str, Any]) -> None:
+    execute(_insert(model, tuple(values)), *_stored(model, values))
+
+
+def update(model: type[models.Model], values: Mapping[str, Any], **where: Any) -> bool:
+    return execute(_update(model, tuple(values), tuple(where)), *_stored(model, values), *where.values()) > 0

@@ -1,0 +1,68 @@
+"""The people who use the console, their roles and their approver groups."""
+
+import re
+import secrets
+from collections.abc import Iterable
+
+from django.contrib.auth.hashers import make_password
+from django.db import transaction
+
+from tooling import worlds
+from tooling.core.errors import Conflict, Forbidden, Problem
+from tooling.ledger import events
+from tooling.models import Person
+from tooling.models.people import ROLES
+
+_NAME = re.compile(r"\w[\w.@+-]{0,149}")
+
+
+def require(person: Person, right: str) -> None:
+    if right not in person.rights:
+        roles = " or ".join(role for role, rights in ROLES.items() if right in rights)
+        raise Forbidden(f"That takes the role {roles}, and {person.username} has the role {person.role}.")
+
+
+def _checked(role: str, groups: Iterable[str]) -> list[str]:
+    if role not in ROLES:
+        raise Problem(f"There is no role {role}. Use one of {', '.join(ROLES)}.")
+    if not all(_NAME.fullmatch(group) for group in groups):
+        raise Problem("An approver group's name takes letters, digits and . @ + - _")
+    return sorted(set(groups))
+
+
+def add(name: str, role: str, actor: str, groups: Iterable[str] = ()) -> str:
+    """Gives the new person's temporary password."""
+    if not _NAME.fullmatch(name):
+        raise Problem("A user's name takes up to 150 letters, digits and . @ + - _")
+    groups, password = _checked(role, list(groups)), secrets.token_hex(10)
+    hashed = make_password(password)
+    with worlds.changing():
+        if Person.objects.filter(username__iexact=name).exists():
+            raise Conflict(f"The user {name} already exists.")
+        Person.objects.create(username=name, role=role, groups=groups, password=hashed, password_is_temporary=True)
+        events.record("user.added", {"role": role, "groups": groups}, actor=actor, subject=f"users.{name}")
+    return password
+
+
+def update(person: Person, actor: str, *, role: str, groups: Iterable[str], active: bool) -> None:
+    """People are deactivated and never deleted, since the ledger names them."""
+    groups = _checked(role, list(groups))
+    with worlds.changing():
+        admins = Person.objects.filter(role="admin", is_active=True)
+        had_admin = admins.exists()
+        Person.objects.filter(pk=person.pk).update(role=role, groups=groups, is_active=active)
+        if had_admin and not admins.all().exists():
+            raise Conflict("That would leave no admin. Make another one first.")
+        data = {"role": role, "groups": groups, "active": active}
+        events.record("user.changed", data, actor=actor, subject=f"users.{person.username}")
+
+
+def set_password(person: Person, actor: str, password: str | None = None) -> str:
+    """With none given, make a temporary one."""
+    person.password_is_temporary = password is None
+    password = password or secrets.token_hex(10)
+    person.set_password(password)
+    with transaction.atomic():
+        person.save(update_fields=["password", "password_is_temporary"])
+        events.record("user.password", actor=actor, subject=f"users.{person.username}")
+    return password

@@ -1,0 +1,34 @@
+"""Celery's entry points. Each takes ids and hands the work on at once, so that no task can starve another."""
+
+from celery import shared_task
+
+from tooling import checks, dispatch, notices, recovery, rollups, runtime, sessions, workspaces
+from tooling.ledger import retention, sealing
+
+# Upkeep, by the seconds between runs.
+CHORES = {
+    1: (recovery.recover, recovery.expire_held, recovery.resend_hints, checks.hint_due, notices.hint_due),
+    3: (sealing.seal, rollups.update),
+    60: (recovery.forget, sessions.end_idle, retention.prune_by_setting, workspaces.remove_ended),
+}
+
+
+@shared_task(ignore_result=True)
+def run_call(receipt_id: str) -> None:
+    runtime.soon(dispatch.resume(receipt_id))
+
+
+@shared_task(ignore_result=True)
+def probe(check: str) -> None:
+    runtime.soon(checks.probe(check))
+
+
+@shared_task(ignore_result=True)
+def send_notice(delivery_id: str) -> None:
+    runtime.soon(notices.deliver(delivery_id))
+
+
+@shared_task(ignore_result=True)
+def sweep(period: str) -> None:
+    for chore in CHORES[int(period)]:
+        runtime.chore(chore)

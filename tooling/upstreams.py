@@ -1,0 +1,173 @@
+"""Reach an upstream with its live credentials, over the connection that belongs to the session."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.utils import timezone
+
+from tooling import hints, processes, runtime, secrets, vault, worlds
+from tooling.core.errors import NotSent
+from tooling.core.jsontext import Json
+from tooling.core.world import World, route_digest, upstream_check
+from tooling.ledger import writer
+from tooling.models import Connection, Installation, Process, Secret, Session, Verdict
+from tooling.transports.caller import Caller
+from tooling.transports.mcp import Pool, Route
+
+SIGN_IN_PATH = "/oauth/{issuer_hash}/callback"
+STATE_LOST = (
+    "Note from Toolcrib: this session's connection to {upstream} had ended, so this call ran on a new one. "
+    "Whatever that server remembered for this session is gone."
+)
+
+# The connections that this process owns, by upstream and session, with `processes.lives` at the time.
+_mine: dict[tuple[str, str], tuple[int, str]] = {}
+
+
+class _TokenStore:
+    """The SDK's OAuth records, kept as encrypted secrets."""
+
+    async def get(self, key: object, /) -> str | None:
+        return await runtime.blocking(self._read, f"oauth.{key}")
+
+    async def compare_and_set(self, key: object, expected: str | None, value: str | None, ttl: int | None, /) -> bool:
+        return await writer.commit(self._swap, f"oauth.{key}", expected, value, ttl)
+
+    def _read(self, name: str) -> str | None:
+        row = Secret.objects.filter(name=name).exclude(expires_at__lt=timezone.now()).first()
+        return row and vault.unlock(row.value, name)  # type: ignore[return-value]
+
+    def _swap(self, name: str, expected: str | None, value: str | None, ttl: int | None) -> bool:
+        Installation.objects.select_for_update().get()  # There may be no row of its own to lock yet.
+        if self._read(name) != expected:
+            return False
+        Secret.objects.filter(name=name).delete()
+        if value is not None:
+            expires_at = timezone.now() + timedelta(seconds=ttl) if ttl else None
+            Secret.objects.create(name=name, value=vault.lock(value, name), expires_at=expires_at)
+        return True
+
+
+@functools.cache
+def pool() -> Pool:
+    return Pool(lambda name: runtime.soon(sync_soon(name)), _TokenStore(), settings.PUBLIC_URL + SIGN_IN_PATH)
+
+
+async def sync_soon(upstream: str) -> None:
+    await writer.commit(lambda: Verdict.objects.filter(name=upstream_check(upstream)).update(due_at=timezone.now()))
+    hints.send("probe", upstream_check(upstream))
+
+
+def route(world: World, upstream: str) -> Route:
+    return Route(upstream, secrets.resolve(world, f"upstreams.{upstream}", world.upstreams[upstream]))
+
+
+def _holder(world: World, upstream: str, session_id: str) -> str | None:
+    """Whose connection serves a session: its own, the shared one (""), or None where there is no state to keep."""
+    offer, spec = world.offers.get(upstream), world.upstreams.get(upstream)
+    if not (spec and offer and offer.stateful):
+        return None
+    return session_id if spec.isolation == "session" else ""
+
+
+async def owner(world: World, upstream: str, session_id: str) -> str:
+    """The process that must send this session's requests. The first to ask keeps the connection while it lives."""
+    holder = _holder(world, upstream, session_id)
+    if holder is None or _mine.get((upstream, holder), (None,))[0] == processes.lives:
+        return runtime.PROCESS
+    row = await writer.commit(_claim, upstream, holder)
+    if row.process == runtime.PROCESS:
+        _mine[upstream, holder] = processes.lives, row.connection
+    return row.process
+
+
+def holds_connections() -> bool:
+    return bool(_mine)
+
+
+def _claim(upstream: str, holder: str) -> Connection:
+    rows = Connection.objects.select_for_update()
+    row, _ = rows.get_or_create(session_id=holder, upstream=upstream, defaults={"process": runtime.PROCESS})
+    if row.process != runtime.PROCESS and not Process.objects.filter(id=row.process).exists():
+        row.process = runtime.PROCESS
+        row.save()
+    return row
+
+
+async def request(
+    world: World,
+    upstream: str,
+    session_id: str,
+    method: str,
+    params: Json,
+    *,
+    timeout: float,
+    caller: Caller | None = None,
+    input_schema: Json | None = None,
+    before_sending: Callable[[], Any] | None = None,
+) -> Json:
+    """Send one request. `before_sending` is awaited once connected, and may stop it by raising."""
+    target, holder = route(world, upstream), _holder(world, upstream, session_id)
+    if await owner(world, upstream, session_id) != runtime.PROCESS:
+        raise NotSent(f"This session's connection to {upstream} is in another process.")
+    give_up = time.monotonic() + timeout
+    await pool().connect(target, holder or None, timeout, caller)
+    if before_sending:
+        await before_sending()
+    result = await pool().request(
+        target,
+        holder or None,
+        method,
+        params,
+        timeout=give_up - time.monotonic(),
+        caller=caller,
+        input_schema=input_schema,
+    )
+    if holder and isinstance(result.get("content"), list) and await _was_lost(upstream, holder):
+        notice = {"type": "text", "text": STATE_LOST.format(upstream=upstream)}
+        return result | {"content": [*result["content"], notice]}
+    return result
+
+
+async def _was_lost(upstream: str, holder: str) -> bool:
+    """Whether the session's last result came over another connection than the one it has now."""
+    lives, before = _mine.get((upstream, holder), (0, ""))
+    now = pool().connection_id(upstream, holder)
+    if now is None or now == before:
+        return False
+    _mine[upstream, holder] = lives, now
+    with contextlib.suppress(Exception):  # The tool has answered, and nothing may lose that.
+        await writer.commit(
+            lambda: Connection.objects.filter(session_id=holder, upstream=upstream).update(connection=now)
+        )
+    return bool(before)
+
+
+_routes: dict[str, str] = {}
+
+
+async def close_unused() -> None:
+    """End the connections of ended sessions, and of upstreams that were removed, disabled or moved."""
+    world = await worlds.current()
+    routes = {name: route_digest(spec) for name, spec in world.upstreams.items() if spec.enabled}
+    kept = {name for name, digest in routes.items() if _routes.get(name, digest) == digest}
+    _routes.clear()
+    _routes.update(routes)
+    holders = {holder for _, holder in _mine if holder}
+    ended = await runtime.blocking(_ended, holders) if holders else set()
+    for key in [key for key in _mine if key[1] in ended]:
+        del _mine[key]
+    await pool().close(lambda upstream, session: upstream in kept and session not in ended)
+
+
+def _ended(session_ids: set[str]) -> set[str]:
+    sessions = Session.objects.only("ended_at").in_bulk(session_ids)
+    ended = {id for id in session_ids if id not in sessions or sessions[id].ended_at}
+    if ended:
+        Connection.objects.filter(session_id__in=ended).delete()
+    return ended
