@@ -121,7 +121,9 @@ def _tools() -> dict[str, Tool]:
     )
     known = manifests(row[4] for row in rows)
     return {
-        key: Tool(key, name, full, upstream, known.get(id), bool(held), check, scope, ends.timestamp() if ends else None)
+        key: Tool(
+            key, name, full, upstream, known.get(id), bool(held), check, scope, ends.timestamp() if ends else None
+        )
         for key, name, full, upstream, id, held, check, scope, ends in rows
     }
 

@@ -34,6 +34,14 @@ def add_user(name, role, groups):
     return keys.issue("user", name, "test")
 
 
+def log_in(name):
+    from django.test import Client
+
+    client = Client()
+    client.force_login(models.Person.objects.get(username=name), "django.contrib.auth.backends.ModelBackend")
+    return client.cookies[settings.SESSION_COOKIE_NAME].value
+
+
 class Scope(dict):
     def __missing__(self, name):
         if name in globals() or hasattr(__builtins__, name):

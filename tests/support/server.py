@@ -1,5 +1,6 @@
 """A real Toolcrib in a process of its own, on a home of its own."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -36,6 +38,12 @@ def until(check, seconds=20):
     return value
 
 
+def in_thread(coroutine):
+    """Run async code to its end, whether or not this thread has an event loop."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
+
+
 def stdio_upstream(*flags, **settings):
     """An [upstreams] entry for the fixture server."""
     return {"command": sys.executable, "args": [str(ROOT / "tests/support/upstream.py"), *map(str, flags)], **settings}
@@ -54,7 +62,11 @@ class Toolcrib:
         self.folder, self.config = Path(folder), config
         self.home, self.file = self.folder / "home", self.folder / "toolcrib.toml"
         self.port, self.process = free_port(), None
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TOOLCRIB_", "OTEL_", "PYTHONDONTWRITE"))}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("TOOLCRIB_", "OTEL_", "PYTHONDONTWRITE"))
+        }
         self.env = {**inherited, "TOOLCRIB_HOME": str(self.home), **databases.new_home(self.home), **(env or {})}
         self.http = httpx2.Client(timeout=60, verify=False, limits=httpx2.Limits(max_connections=300))
         self._hand = None
@@ -147,6 +159,16 @@ class Toolcrib:
 
     def post(self, path, body=None, **options):
         return _ok(self.api("POST", path, body, **options))
+
+    def login(self, user):
+        """The cookie of a new login."""
+        return self.inside(f"log_in({user!r})")
+
+    def console(self, user="admin"):
+        """An HTTP client that is logged in, and sends the CSRF token."""
+        cookies = {"toolcrib_login": self.login(user), "toolcrib_csrf": "x" * 32}
+        headers = {"X-CSRFToken": "x" * 32}
+        return httpx2.Client(base_url=self.url, cookies=cookies, headers=headers, timeout=60, verify=False)
 
     def session(self, agent, **body):
         return Session(self, self.post("/sessions", body, by=self.key(agent)))

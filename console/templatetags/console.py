@@ -1,0 +1,118 @@
+"""Filters for every template. Text from agents and upstreams goes through `plain`, `one_line` or `as_json`."""
+
+import json
+import re
+import unicodedata
+from datetime import datetime, timedelta
+from typing import Any
+from urllib.parse import quote
+
+from django import template
+from django.utils import timezone
+from django.utils.html import escape, format_html
+from django.utils.safestring import SafeString, mark_safe
+
+from tooling.core import jsontext, reasons
+
+register = template.Library()
+
+_TONES = {
+    "good": ("succeeded", "passing", "shown", "active", "allow", "delivered", "up", *reasons.VISIBLE),
+    "wait": ("held", "ask", "quarantined", "paused", "drift", "write", "pending"),
+    "busy": ("queued", "running", "idempotent"),
+    "bad": ("failed", "failing", "down", "deny", "denied_by_rule", "check_failed", "upstream_down", "invalid_schema"),
+    "doubt": ("unknown",),
+    "stop": ("refused", "denied"),
+}
+_TONE_OF = {word: tone for tone, words in _TONES.items() for word in words}
+_PAGES = {"rcp": "/receipts/", "ses": "/sessions/"}
+_UNUSUAL = re.compile(r"[^\x20-\x7e\n\t]")
+# Blank to the eye, though Unicode counts them as letters, marks or symbols.
+_BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180d\u2800\u3164\ufe00-\ufe0e\uffa0\U000e0100-\U000e01ef]")
+
+
+@register.filter
+def badge(word: str, tone: str = "") -> SafeString:
+    """A state is a word and a colour, never a colour alone."""
+    tone = tone or _TONE_OF.get(word, "plain")
+    return format_html('<span class="badge {}">{}</span>', tone, str(word).replace("_", " "))
+
+
+def _reveal(found: re.Match[str]) -> str:
+    character = found[0]
+    if unicodedata.category(character)[0] not in "CZ" and not _BLANK.match(character):
+        return character
+    name = unicodedata.name(character, "invisible character").capitalize()
+    return f'<span class="unseen" title="{name}">U+{ord(character):04X}</span>'
+
+
+@register.filter
+def plain(text: Any) -> SafeString:
+    """Escaped, with invisible and direction-changing characters shown by their numbers."""
+    return mark_safe(_UNUSUAL.sub(_reveal, escape(text)))
+
+
+@register.filter
+def one_line(value: Any, length: int = 120) -> SafeString:
+    text = value if isinstance(value, str) else jsontext.dumps(value)
+    return plain(text[:length].replace("\n", " ") + "…" * (len(text) > length))
+
+
+@register.filter
+def as_json(value: Any) -> SafeString:
+    return plain(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+@register.filter
+def span(seconds: float | timedelta) -> str:
+    """A length of time, in its largest unit."""
+    seconds = abs(seconds.total_seconds() if isinstance(seconds, timedelta) else seconds)
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= size * (1 if size == 60 else 2):
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+@register.filter
+def milliseconds(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    if ms < 1000:
+        return f"{ms:.1f} ms" if ms < 10 else f"{ms:.0f} ms"
+    return f"{ms / 1000:.1f} s" if ms < 60_000 else span(ms / 1000)
+
+
+@register.filter
+def exact(moment: datetime | None) -> str:
+    return timezone.localtime(moment).strftime("%Y-%m-%d %H:%M:%S %Z") if moment else "-"
+
+
+@register.filter
+def when(moment: datetime | str | None) -> str:
+    """Relative, with the exact time on hover. `console.js` keeps it current."""
+    if not moment:
+        return "-"
+    moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+    ago = timezone.now() - moment
+    text = f"in {span(ago)}" if ago < timedelta(0) else f"{span(ago)} ago"
+    return format_html(
+        '<time data-relative datetime="{}" title="{}">{}</time>', moment.isoformat(), exact(moment), text
+    )
+
+
+@register.filter
+def id_link(id: str) -> SafeString:
+    """A receipt's or a session's id, by its random end."""
+    return format_html('<a class="id" href="{0}{1}" title="{1}">{2}…{3}</a>', _PAGES[id[:3]], id, id[:4], id[-6:])
+
+
+@register.filter
+def copyable(text: str) -> SafeString:
+    button = '<button type="button" class="copy" data-copy="{0}" aria-label="Copy {0}">Copy</button>'
+    return format_html('<span class="copyable"><code>{0}</code>' + button + "</span>", text)
+
+
+@register.filter
+def entry_link(name: str, kind: str) -> SafeString:
+    """A link to the page of an agent, a rule, a tool and so on: `{{ receipt.agent|entry_link:"agents" }}`."""
+    return format_html('<a href="/{}/{}">{}</a>', kind, quote(name, safe="", errors="replace"), plain(name))

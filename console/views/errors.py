@@ -1,0 +1,36 @@
+"""Pages that say what went wrong, and what to do next."""
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.template.loader import render_to_string
+
+_TITLES = {403: "Not allowed", 404: "Not found", 409: "That has changed", 503: "Not available now"}
+
+
+def error_page(request: HttpRequest, status: int, text: str) -> HttpResponse:
+    frame = "base.html" if request.user.is_authenticated else "bare.html"
+    title = _TITLES.get(status, "That did not work")
+    return render(request, "error.html", {"frame": frame, "title": title, "text": text}, status=status)
+
+
+def _without_database(status: int, title: str, text: str) -> HttpResponse:
+    return HttpResponse(
+        render_to_string("error.html", {"frame": "bare.html", "title": title, "text": text}), status=status
+    )
+
+
+def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    return error_page(request, 404, "There is no such page. The search box takes any id or name.")
+
+
+def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponse:
+    return error_page(request, 403, "The form has gone stale, so nothing was changed. Reload its page and try again.")
+
+
+def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
+    text = "The request is malformed, or names a host that is not allowed. TOOLCRIB_PUBLIC_URL sets the allowed host."
+    return _without_database(400, "Bad request", text)
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    return _without_database(500, "The console failed", "Its log has the cause. `toolcrib doctor` checks the set-up.")
