@@ -21,7 +21,7 @@ def browser():
     if not chromium.CHROMIUM:
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium.CHROMIUM)
+        yield playwright.chromium.launch(executable_path=chromium.CHROMIUM, args=chromium.FLAGS)
 
 
 @pytest.fixture

@@ -73,6 +73,7 @@ class UpstreamSpec(Spec):
     protocol: Literal["auto", "handshake"] = "auto"
     enabled: bool = True
     trust_annotations: bool = False
+    roots: bool = False  # whether it is told a caller's roots, which some servers take as the folders to allow
     prefix: Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_-]*)?$")] | None = None
     include: list[str] = ["*"]
     exclude: list[str] = []
