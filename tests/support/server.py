@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ import tomli_w
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.support import databases
+from tests.support.warm import Forked
 
 ROOT = Path(__file__).parents[2]
 ERAS = {"modern": "2026-07-28", "handshake": "legacy"}
@@ -56,9 +58,13 @@ def text(result):
 
 
 class Toolcrib:
-    """`config` is the configuration as a dict. Each agent gets a key, and each role a user named after it."""
+    """`config` is the configuration as a dict. Each agent gets a key, and each role a user named after it.
 
-    def __init__(self, folder, config, *, env=None, users=None):
+    `cold` starts each process as a user would, for measuring its time or memory.
+    """
+
+    def __init__(self, folder, config, *, env=None, users=None, cold=False):
+        self.cold = cold
         self.folder, self.config = Path(folder), config
         self.home, self.file = self.folder / "home", self.folder / "toolcrib.toml"
         self.port, self.process = free_port(), None
@@ -95,9 +101,16 @@ class Toolcrib:
         return (self.folder / "server.log").read_text()
 
     def spawn(self, *words, env=None):
-        with (self.folder / "server.log").open("a") as log:
-            command = [sys.executable, "-m", "console", *map(str, words)]
-            return subprocess.Popen(command, env=self.env | (env or {}), stdout=log, stderr=log, cwd=self.folder)
+        words, env, path = list(map(str, words)), self.env | (env or {}), self.folder / "server.log"
+        with path.open("a") as log:
+            if self._can_fork(env):
+                return Forked(words, env, self.folder, path, path)
+            command = [sys.executable, "-m", "console", *words]
+            return subprocess.Popen(command, env=env, stdout=log, stderr=log, cwd=self.folder)
+
+    def _can_fork(self, env):
+        """The interpreter reads its own variables only as it starts."""
+        return not self.cold and env.get("PYTHONPATH") == os.environ.get("PYTHONPATH") and "TZ" not in env
 
     def start(self, *flags, env=None):
         self.process = self.spawn("serve", "--port", self.port, *flags, env=env)
@@ -122,7 +135,13 @@ class Toolcrib:
     def run(self, *words, check=True, **options):
         """Run a `toolcrib` command."""
         command = [sys.executable, "-m", "console", *map(str, words)]
-        done = subprocess.run(command, env=self.env, capture_output=True, text=True, cwd=self.folder, **options)
+        if options or not self._can_fork(self.env):
+            options = {"env": self.env, "cwd": self.folder, **options}
+            done = subprocess.run(command, capture_output=True, text=True, **options)
+        else:
+            with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+                status = Forked(command[3:], self.env, self.folder, out.name, err.name).wait()
+                done = subprocess.CompletedProcess(command, status, out.read(), err.read())
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done
 

@@ -1,0 +1,106 @@
+"""Start `toolcrib` by forking a process that has already imported its libraries, which is most of its start-up time.
+
+The result is a real process of its own. None of Toolcrib's code is imported before the fork.
+"""
+
+import atexit
+import contextlib
+import functools
+import importlib
+import json
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+LIBRARIES = """
+    aiohttp celery.app.base celery.beat celery.worker cel click cryptography.hazmat.primitives.ciphers.aead
+    django.core.handlers.asgi django.core.management django.db.migrations.executor django.db.models django.forms
+    environ filelock jsonschema_rs mcp mcp.client.oauth mcp.client.sse mcp.shared.inbound uvicorn uvloop yaml
+"""
+_asking = threading.Lock()
+
+
+class Forked:
+    """The part of `subprocess.Popen` that tests use."""
+
+    def __init__(self, words, env, cwd, stdout, stderr):
+        parent, folder = _parent()
+        order = {"words": words, "env": env, "cwd": cwd, "stdout": stdout, "stderr": stderr}
+        with _asking:
+            print(json.dumps(order, default=str), file=parent.stdin, flush=True)
+            self.pid = int(parent.stdout.readline())
+        self.args, self.returncode, self._status = words, None, Path(folder.name) / str(self.pid)
+
+    def poll(self):
+        if self.returncode is None and self._status.is_symlink():
+            self.returncode = int(str(self._status.readlink()))
+            self._status.unlink()
+        return self.returncode
+
+    def wait(self, timeout=None):
+        started = time.monotonic()
+        while self.poll() is None:
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            time.sleep(0.01)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    terminate = functools.partialmethod(send_signal, signal.SIGTERM)
+    kill = functools.partialmethod(send_signal, signal.SIGKILL)
+
+
+@functools.cache
+def _parent():
+    folder = tempfile.TemporaryDirectory()
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, "-P", "-u", __file__, folder.name]
+    parent = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(parent.communicate)
+    return parent, folder
+
+
+def _take_orders(folder):
+    """Returns only in a child, with its order, or with None once the tests have ended."""
+
+    def reap(*_):
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                (folder / str(ended[0])).symlink_to(str(os.waitstatus_to_exitcode(ended[1])))  # which is atomic
+
+    signal.signal(signal.SIGCHLD, reap)
+    for line in sys.stdin:
+        if not (pid := os.fork()):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return json.loads(line)
+        print(pid, flush=True)
+    return None
+
+
+def _become(order):
+    for number, path in enumerate((os.devnull, order["stdout"], order["stderr"])):
+        opened = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        os.dup2(opened, number)
+        os.close(opened)
+    os.environ.clear()
+    os.environ.update(order["env"])
+    os.chdir(order["cwd"])
+    sys.argv = ["toolcrib", *order["words"]]
+    runpy.run_module("console", run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    for library in LIBRARIES.split():
+        importlib.import_module(library)
+    if order := _take_orders(Path(sys.argv[1])):
+        _become(order)
