@@ -182,6 +182,14 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="RollupMark",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("through", models.BigIntegerField(default=0)),
+                ("version", models.BigIntegerField(default=0)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Rule",
             fields=[
                 ("name", models.TextField(primary_key=True, serialize=False)),
@@ -405,6 +413,31 @@ class Migration(migrations.Migration):
             ],
             options={
                 "constraints": [models.UniqueConstraint(fields=("key", "number"), name="rate_use_once")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Rollup",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("step", models.IntegerField()),
+                ("facet", models.TextField()),
+                ("start", models.BigIntegerField()),
+                ("name", models.TextField()),
+                ("state", models.TextField()),
+                ("error", models.TextField()),
+                ("count", models.BigIntegerField()),
+                ("timed", models.BigIntegerField()),
+                ("ms", models.FloatField()),
+                ("longest", models.FloatField()),
+                ("earliest", models.FloatField()),
+                ("latest", models.FloatField()),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("step", "facet", "start", "name", "state", "error"), name="rollup_once"
+                    )
+                ],
             },
         ),
         migrations.CreateModel(

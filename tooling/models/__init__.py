@@ -5,6 +5,7 @@ from tooling.models.installation import Installation, Pause, Process
 from tooling.models.ledger import Event, LargeResult, Payload, RateUse, Receipt
 from tooling.models.people import Credential, Person
 from tooling.models.registry import Flip, Manifest, Tool, Verdict
+from tooling.models.rollups import Rollup, RollupMark
 from tooling.models.sessions import Catalog, Connection, Grant, Revision, Session, ToolState
 
 __all__ = [
@@ -30,6 +31,8 @@ __all__ = [
     "RateUse",
     "Receipt",
     "Revision",
+    "Rollup",
+    "RollupMark",
     "Rule",
     "Secret",
     "Session",
