@@ -429,8 +429,8 @@ class Migration(migrations.Migration):
                 ("timed", models.BigIntegerField()),
                 ("ms", models.FloatField()),
                 ("longest", models.FloatField()),
-                ("earliest", models.FloatField()),
-                ("latest", models.FloatField()),
+                ("earliest", models.TextField()),
+                ("latest", models.TextField()),
             ],
             options={
                 "constraints": [

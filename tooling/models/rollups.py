@@ -4,7 +4,7 @@ from django.db import models
 
 
 class Rollup(models.Model):
-    """What one facet's value came to in the `step` seconds from `start`. Times are in seconds since the epoch."""
+    """What one facet's value came to in the `step` seconds from `start`. `start` is a Unix time."""
 
     step = models.IntegerField()
     facet = models.TextField()
@@ -16,8 +16,8 @@ class Rollup(models.Model):
     timed = models.BigIntegerField()  # how many of them ran, and so have a time
     ms = models.FloatField()
     longest = models.FloatField()
-    earliest = models.FloatField()
-    latest = models.FloatField()
+    earliest = models.TextField()  # a receipt's id
+    latest = models.TextField()
 
     class Meta:
         constraints = [
