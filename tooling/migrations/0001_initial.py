@@ -23,6 +23,7 @@ class Migration(migrations.Migration):
                 ("groups", tooling.models.fields.JsonText(default=list)),
                 ("is_active", models.BooleanField(default=True)),
                 ("password_is_temporary", models.BooleanField(default=False)),
+                ("sso_subject", models.TextField(null=True, unique=True)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
             ],
             options={
@@ -518,6 +519,20 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="Tally",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("metric", models.TextField()),
+                ("labels", models.TextField()),
+                ("part", models.SmallIntegerField()),
+                ("value", models.FloatField()),
+                ("at", models.FloatField()),
+            ],
+            options={
+                "constraints": [models.UniqueConstraint(fields=("metric", "labels", "part"), name="tally_once")],
+            },
         ),
         migrations.CreateModel(
             name="Tool",

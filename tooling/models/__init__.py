@@ -7,6 +7,7 @@ from tooling.models.people import Credential, Person
 from tooling.models.registry import Flip, Manifest, Tool, Verdict
 from tooling.models.rollups import Rollup, RollupMark
 from tooling.models.sessions import Catalog, Connection, Grant, Revision, Session, ToolState
+from tooling.models.tallies import Tally
 
 __all__ = [
     "ENTRIES",
@@ -36,6 +37,7 @@ __all__ = [
     "Rule",
     "Secret",
     "Session",
+    "Tally",
     "Tool",
     "ToolSetting",
     "ToolState",

@@ -4,22 +4,17 @@ from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
 from django.db import models
 from django.utils import timezone
 
+from tooling.core.roles import ROLES as ROLES
 from tooling.models.fields import JsonText
-
-ROLES = {
-    "viewer": frozenset({"read"}),
-    "approver": frozenset({"read", "approve", "reconcile"}),
-    "operator": frozenset({"read", "operate", "reconcile"}),
-    "admin": frozenset({"read", "approve", "reconcile", "operate", "administer"}),
-}
 
 
 class Person(AbstractBaseUser):
     username = models.CharField(max_length=150, unique=True)
-    role = models.TextField()
+    role = models.TextField()  # "none" once single sign-on has stopped giving them one
     groups = JsonText(default=list)  # approver groups
     is_active = models.BooleanField(default=True)
     password_is_temporary = models.BooleanField(default=False)
+    sso_subject = models.TextField(null=True, unique=True)  # the issuer, and its lasting id for them
     created_at = models.DateTimeField(default=timezone.now)
 
     objects: ClassVar[BaseUserManager[Self]] = BaseUserManager()
@@ -27,7 +22,7 @@ class Person(AbstractBaseUser):
 
     @property
     def rights(self) -> frozenset[str]:
-        return ROLES[self.role] if self.is_active else frozenset()
+        return ROLES.get(self.role, frozenset()) if self.is_active else frozenset()
 
 
 class Credential(models.Model):
