@@ -100,6 +100,7 @@ class Migration(migrations.Migration):
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
                 ("generation", models.BigIntegerField(default=0)),
                 ("data_key", models.BinaryField()),
+                ("chain_head", models.TextField(default="")),
             ],
         ),
         migrations.CreateModel(
@@ -204,6 +205,18 @@ class Migration(migrations.Migration):
                 "ordering": ["name"],
                 "abstract": False,
             },
+        ),
+        migrations.CreateModel(
+            name="Seal",
+            fields=[
+                ("number", models.BigIntegerField(primary_key=True, serialize=False)),
+                ("last", models.BigIntegerField(unique=True)),
+                ("statement", tooling.models.fields.JsonText()),
+                ("signature", models.TextField()),
+                ("pruned", tooling.models.fields.JsonText(null=True)),
+                ("pruned_signature", models.TextField(null=True)),
+                ("leaves", models.BinaryField()),
+            ],
         ),
         migrations.CreateModel(
             name="Secret",
@@ -521,6 +534,19 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="SpentKey",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("key", models.TextField()),
+                (
+                    "session",
+                    models.ForeignKey(
+                        db_index=False, on_delete=django.db.models.deletion.CASCADE, to="tooling.session"
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="Tally",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
@@ -657,5 +683,9 @@ class Migration(migrations.Migration):
                 ),
                 name="known_state",
             ),
+        ),
+        migrations.AddConstraint(
+            model_name="spentkey",
+            constraint=models.UniqueConstraint(fields=("session", "key"), name="spent_key_once"),
         ),
     ]

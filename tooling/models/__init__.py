@@ -6,6 +6,7 @@ from tooling.models.ledger import Event, LargeResult, Payload, RateUse, Receipt
 from tooling.models.people import Credential, Person
 from tooling.models.registry import Flip, Manifest, Tool, Verdict
 from tooling.models.rollups import Rollup, RollupMark
+from tooling.models.seals import Seal, SpentKey
 from tooling.models.sessions import Catalog, Connection, Grant, Revision, Session, ToolState
 from tooling.models.tallies import Tally
 
@@ -35,8 +36,10 @@ __all__ = [
     "Rollup",
     "RollupMark",
     "Rule",
+    "Seal",
     "Secret",
     "Session",
+    "SpentKey",
     "Tally",
     "Tool",
     "ToolSetting",

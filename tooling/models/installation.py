@@ -11,6 +11,8 @@ class Installation(models.Model):
     generation = models.BigIntegerField(default=0)
     # Encrypted by the secret key, so that rotating the secret key rewrites this column alone.
     data_key = models.BinaryField()
+    # The vault's stamp on the newest seal's hash. Without it, dropping the newest seals would leave a sound chain.
+    chain_head = models.TextField(default="")
 
 
 class Process(models.Model):
