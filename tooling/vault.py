@@ -1,6 +1,7 @@
 """Encryption at rest. One random data key does the work, and the secret key only encrypts that."""
 
 import functools
+import hashlib
 import hmac
 import os
 from typing import Any
@@ -23,26 +24,44 @@ def _decrypt(key: bytes, stored: bytes | memoryview, owner: str) -> bytes:
     return AESGCM(key).decrypt(bytes(stored[:12]), bytes(stored[12:]), owner.encode())
 
 
+def _wrapping_key(secret_key: str) -> bytes:
+    return hmac.digest(secret_key.encode(), b"toolcrib", "sha256")
+
+
 def wrap(data_key: bytes, secret_key: str) -> bytes:
-    return _encrypt(hmac.digest(secret_key.encode(), b"toolcrib", "sha256"), data_key, "data key")
+    return _encrypt(_wrapping_key(secret_key), data_key, "data key")
 
 
 @functools.cache
 def data_key() -> bytes:
     """Made on first use. A process calls this as it starts, so that later uses need no database."""
-    made = {"data_key": wrap(os.urandom(32), settings.SECRET_KEY)}
+    new = os.urandom(32)
+    made = {"data_key": wrap(new, settings.SECRET_KEY), "chain_head": _stamp(_derive(new, "chain head"), b"")}
     stored = Installation.objects.get_or_create(pk=1, defaults=made)[0].data_key
     try:
-        return _decrypt(hmac.digest(settings.SECRET_KEY.encode(), b"toolcrib", "sha256"), stored, "data key")
+        return _decrypt(_wrapping_key(settings.SECRET_KEY), stored, "data key")
     except InvalidTag:
         raise Problem(
             "This database was made with another secret key. Set TOOLCRIB_SECRET_KEY to it, or restore secret.key."
         ) from None
 
 
+def _derive(key: bytes, purpose: str) -> bytes:
+    return hmac.digest(key, purpose.encode(), "sha256")
+
+
 @functools.cache
 def key_for(purpose: str) -> bytes:
-    return hmac.digest(data_key(), purpose.encode(), "sha256")
+    return _derive(data_key(), purpose)
+
+
+def _stamp(key: bytes, text: bytes) -> str:
+    return hashlib.blake2b(text, key=key, digest_size=12).hexdigest()
+
+
+def stamp(purpose: str, text: bytes) -> str:
+    """What shows that a holder of the secret key wrote `text`, to another holder."""
+    return _stamp(key_for(purpose), text)
 
 
 def encrypt(plain: bytes, owner: str) -> bytes:
