@@ -2,17 +2,16 @@
 
 import os
 import secrets
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import environ
 import filelock
-import platformdirs
 
-env = environ.Env()
+from console import environment
 
-HOME = Path(env.str("TOOLCRIB_HOME", "") or platformdirs.user_data_dir("toolcrib")).expanduser().resolve()
-HOME.mkdir(mode=0o700, parents=True, exist_ok=True)
+env = environment.read()
 
 
 def _generated_secret(path: Path) -> str:
@@ -25,18 +24,25 @@ def _generated_secret(path: Path) -> str:
     return path.read_text().strip()
 
 
-SECRET_KEY = env.str("TOOLCRIB_SECRET_KEY", "") or _generated_secret(HOME / "secret.key")
-# `serve` fills in TOOLCRIB_LISTEN_URL for its own processes.
-PUBLIC_URL = (env.str("TOOLCRIB_PUBLIC_URL", "") or env.str("TOOLCRIB_LISTEN_URL", "http://127.0.0.1:8000")).rstrip("/")
-BROKER_URL = env.str("TOOLCRIB_BROKER_URL", "")
-NAME_LENGTH = min(max(env.int("TOOLCRIB_NAME_LENGTH", 48), 16), 64)
-MAX_CALLS = env.int("TOOLCRIB_MAX_CALLS", 1024)
-RETENTION_DAYS = env.float("TOOLCRIB_RETENTION_DAYS", 0)
-TRACE_URL = env.str("TOOLCRIB_TRACE_URL", "")  # with {trace_id} in it
-TRACE_CONTENT = env.bool("TOOLCRIB_TRACE_CONTENT", False)
+try:
+    HOME = env.home.expanduser().resolve()
+    HOME.mkdir(mode=0o700, parents=True, exist_ok=True)
+    SECRET_KEY = env.secret_key or _generated_secret(HOME / "secret.key")
+except (OSError, RuntimeError) as error:
+    environment.refuse("home", f"it cannot be used ({error}); name a folder of yours")
 
-if database_url := env.str("TOOLCRIB_DATABASE_URL", ""):
-    _database = env.db_url_config(database_url)
+PUBLIC_URL = env.public_url or env.listen_url
+BROKER_URL = env.broker_url
+NAME_LENGTH = env.name_length
+MAX_CALLS = env.max_calls
+RETENTION_DAYS = env.retention_days
+TRACE_URL = env.trace_url
+TRACE_CONTENT = env.trace_content
+OIDC_ISSUER, OIDC_CLIENT_ID, OIDC_CLIENT_SECRET = env.oidc_issuer, env.oidc_client_id, env.oidc_client_secret
+OIDC_CLAIM, OIDC_ROLES = env.oidc_claim, env.oidc_roles
+
+if env.database_url:
+    _database = environ.Env.db_url_config(env.database_url)
 else:
     _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(HOME / "toolcrib.sqlite3")}
 if _database["ENGINE"].endswith("sqlite3"):
@@ -94,6 +100,25 @@ TIME_ZONE = "UTC"
 
 AUTH_USER_MODEL = "tooling.Person"
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"django.contrib.auth.password_validation.{name}Validator", "OPTIONS": options}
+    for name, options in (
+        ("MinimumLength", {"min_length": 12}),
+        ("UserAttributeSimilarity", {}),
+        ("CommonPassword", {}),
+        ("NumericPassword", {}),
+    )
+]
+# A lock is on a name and an address together, so that a stranger cannot lock a person out from elsewhere.
+AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
+AXES_FAILURE_LIMIT = 5
+AXES_COOLOFF_TIME = timedelta(minutes=15)
+AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
+AXES_RESET_ON_SUCCESS = True
+AXES_CLIENT_IP_CALLABLE = "console.views.login.address"
+AXES_LOCKOUT_CALLABLE = "console.views.login.locked_out"
+AXES_DISABLE_ACCESS_LOG = True  # The ledger has the logins.
+AXES_VERBOSE = False
 LOGIN_URL = "/login"
 LOGIN_REDIRECT_URL = "/"
 CSRF_FAILURE_VIEW = "console.views.errors.csrf_failure"
@@ -132,4 +157,4 @@ CONTENT_SECURITY_POLICY = {
 }
 
 LOGGING_CONFIG = "console.logs.configure"
-LOGGING = {"level": env.str("TOOLCRIB_LOG_LEVEL", "INFO").upper(), "format": env.str("TOOLCRIB_LOG_FORMAT", "")}
+LOGGING = {"level": env.log_level, "format": env.log_format or ""}

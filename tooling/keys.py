@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django.utils import timezone
 
@@ -28,11 +28,17 @@ def digest(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
+def expiry(days: float | None) -> datetime | None:
+    return timezone.now() + timedelta(days=days) if days else None
+
+
 def issue(kind: str, name: str, actor: str, *, label: str = "", expires_at: datetime | None = None) -> str:
     """`name` is the agent's or the person's; a token for metrics has none."""
     person = Person.objects.filter(username=name).first() if kind == "user" else None
     if kind == "user" and person is None:
         raise NotFound(f"There is no user {name}. Add one with `toolcrib user add`.")
+    if person and not person.rights:
+        raise Conflict(f"The user {name} is deactivated or has no role, so a token would not work.")
     if kind == "agent" and not Agent.objects.filter(name=name).exists():
         raise NotFound(f"There is no agent {name}. Add [agents.{name}] to the configuration, and apply it.")
     token = new_token(kind)

@@ -1,8 +1,11 @@
 """Print what a change of configuration did, or would do."""
 
 import click
+from django.conf import settings
 
+from tooling import replays
 from tooling.configuration import Report
+from tooling.core.replay import CHANGES, UNKNOWN
 
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 
@@ -13,7 +16,18 @@ def show(report: Report, *, dry_run: bool = False) -> None:
             click.secho(line, fg=_COLOURS[line.lstrip()[0]])
     for warning in report.warnings:
         click.secho(f"Warning: {warning}", fg="yellow", err=True)
+    if dry_run and report.changes:
+        _show_replay(report)
     count = f"{len(report.changes)} change{'s' * (len(report.changes) > 1)}"
     click.echo(
         "No changes." if not report.changes else f"Dry run: {count}, not applied." if dry_run else f"Applied {count}."
     )
+
+
+def _show_replay(report: Report) -> None:
+    replay = replays.of_recent_calls(report.before, report.after)
+    if replay.counts or any(change.kind == "rules" for change in report.changes):
+        click.echo(f"{replay.summary} {replay.doubt}".strip())
+    for change, words in {**{c: f"would {words}" for c, words in CHANGES.items()}, UNKNOWN: "cannot be judged"}.items():
+        for id in list(replay.examples[change])[:-4:-1]:
+            click.echo(f"    {words}: {settings.PUBLIC_URL}/receipts/{id}")

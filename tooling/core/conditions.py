@@ -2,10 +2,12 @@
 
 import functools
 import re
+from typing import Any
 
 from tooling.core.errors import Problem
 from tooling.core.jsontext import Json
 
+MAX_CHARACTERS = 10_000
 FIELDS = {"tool": ("name", "upstream", "effect"), "agent": ("name", "project"), "session": ("id", "label", "user")}
 _STANDARD_FUNCTIONS = re.compile(
     r"size|contains|startsWith|endsWith|matches|string|bytes|double|int|uint|bool|type|dyn|duration|timestamp|get[A-Z]\w+"
@@ -13,9 +15,16 @@ _STANDARD_FUNCTIONS = re.compile(
 )
 _TYPE_NAMES = {"int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type", "optional"}
 _NAMESPACES = {"math", "sets", "base64", "lists", "strings"}
-_STRING = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
+_SYNTAX_HINTS = {
+    "Syntax error: mismatched input '<EOF>": "it ends too soon",
+    "Syntax error: token recognition error at: '=": "write == to compare",
+}
+_NOT_CODE = re.compile(r"""//.*|\b[rR]("[^"]*"|'[^']*')|("{3}|'{3}|"|')(?:\\.|[^\\])*?\2""")
 _BOUND = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)")
-_ARGS = re.compile(r"(?<![\w.])args\b((?:\.[A-Za-z_]\w*\b(?!\s*\())*)")
+_STEP = re.compile(r"""\.([A-Za-z_]\w*)\b(?!\s*\()|\["([^"\\]+)"\]|\['([^'\\]+)'\]""")
+_ARGS = re.compile(rf"(?<![\w.])args\b(?:{_STEP.pattern})*")
+_WHOLE_NUMBER = re.compile(r"(?<![\w.])(?<![eE][+-])\d{1,15}(?![\w.])")
+_INDEX = re.compile(r"(?<=[\w\])])\[\s*\d+\s*\]")
 
 
 class BadCondition(Problem):
@@ -28,29 +37,33 @@ class Condition:
     def __init__(self, source: str) -> None:
         import cel  # Takes most of a second, which installations with no condition are spared.
 
-        self.source = source
+        if len(source) > MAX_CHARACTERS:
+            raise BadCondition(f"it is past the limit of {MAX_CHARACTERS:,} characters; split it among rules", 1, 1)
+        code = _NOT_CODE.sub(_blank, source)
         try:
             self._program = cel.compile(source)
         except ValueError as error:
             found = re.search(r"ERROR: <input>:(\d+):(\d+): (.{0,120})", str(error))
             line, column, fault = found.groups() if found else (1, 1, "it cannot be parsed")
-            raise BadCondition(str(fault).split(" expecting {")[0], int(line), int(column)) from None
+            fault = "it nests too deeply" if "Recursion" in str(fault) else str(fault).split(" expecting {")[0]
+            raise BadCondition(_SYNTAX_HINTS.get(fault.rstrip(" '"), fault), int(line), int(column)) from None
         called = [name for name in self._program.functions() if name.isidentifier() and not name.startswith("_")]
         self._functions = {
             name: function
             for name, function in cel.stdlib.STDLIB_FUNCTIONS.items()
             if name.rpartition(".")[2] in called and not _STANDARD_FUNCTIONS.fullmatch(name)
         }
-        self._check_names(called)
+        self._check_names(code, called)
+        self._in_doubles = cel.compile(_in_doubles(source, code)) if re.search(r"[-+*/]", code) else None
         self._variables = [name for name in FIELDS if name in self._program.variables()]
         self._context = cel.Context
         # The parts of the arguments that it reads; an empty path is all of them.
-        self.paths = {tuple(path.split(".")[1:]) for path in _ARGS.findall(source)}
+        self.paths = {tuple(map("".join, _STEP.findall(path[0]))) for path in _ARGS.finditer(source)}
 
-    def _check_names(self, called: list[str]) -> None:
+    def _check_names(self, code: str, called: list[str]) -> None:
         """CEL finds a misspelt name only when it runs, where failing closed would hide the slip."""
-        code = _STRING.sub(lambda text: re.sub(r".", " ", text[0]), self.source)
-        known = {"args", *FIELDS, *_TYPE_NAMES, *_NAMESPACES, *_BOUND.findall(self.source)}
+        bound = _BOUND.findall(code)
+        known = {"args", *FIELDS, *_TYPE_NAMES, *_NAMESPACES, *bound}
         extended = {name.rpartition(".")[2] for name in self._functions}
         faults = [
             (name, f"there is no variable {name}; use args, tool, agent or session")
@@ -65,7 +78,7 @@ class Condition:
         faults += [
             (f"{owner}.{name}", f"{owner} has {', '.join(FIELDS[owner])}, but no {name}")
             for owner, name in re.findall(r"(?<![\w.])(tool|agent|session)\.(\w+)\b(?!\s*\()", code)
-            if name not in FIELDS[owner]
+            if name not in FIELDS[owner] and owner not in bound
         ]
         for word, fault in faults:
             found = re.search(rf"\b{re.escape(word)}\b", code)
@@ -81,10 +94,34 @@ class Condition:
             args if () in self.paths else {path[0]: args[path[0]] for path in self.paths if path[0] in args}
         )
         try:
-            answer = self._program.execute(self._context(variables, self._functions) if self._functions else variables)
+            try:
+                answer = self._run(self._program, variables)
+            except TypeError:  # CEL will not multiply 10.5 by 2, but to JSON and to people both are just numbers.
+                answer = self._in_doubles and self._run(self._in_doubles, _as_doubles(variables))
         except Exception:
             return None
         return answer if isinstance(answer, bool) else None
+
+    def _run(self, program: Any, variables: Json) -> Any:
+        return program.execute(self._context(variables, self._functions) if self._functions else variables)
+
+
+def _blank(found: re.Match[str]) -> str:
+    return re.sub(r".", " ", found[0])
+
+
+def _in_doubles(source: str, code: str) -> str:
+    """The source with 2.0 for 2, except in an index."""
+    ends = [found.end() for found in _WHOLE_NUMBER.finditer(_INDEX.sub(_blank, code))]
+    return ".0".join(source[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True))
+
+
+def _as_doubles(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_doubles(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_doubles(item) for item in value]
+    return float(value) if type(value) is int and abs(value) <= 2**53 else value
 
 
 compiled = functools.lru_cache(maxsize=8192)(Condition)

@@ -19,10 +19,10 @@ class Rule:
         return globs.any_match(agent, self.spec.agents)
 
     def matches(self, facts: Json) -> bool:
+        return not self.spec.when or self.matches_given(conditions.compiled(self.spec.when).holds(facts))
+
+    def matches_given(self, holds: bool | None) -> bool:
         """A condition that fails to evaluate holds for every rule but an `allow`."""
-        if not self.spec.when:
-            return True
-        holds = conditions.compiled(self.spec.when).holds(facts)
         return self.spec.action != "allow" if holds is None else holds
 
     @property
@@ -68,12 +68,15 @@ def facts(args: Json, *, tool: str, upstream: str, effect: str, agent: str, proj
 
 def judge(rules: Iterable[Rule], call: Json, *, always_ask: bool = False) -> Ruling:
     """`rules` are those whose globs cover the call's tool and agent."""
-    matching = [rule for rule in rules if rule.matches(call)]
+    return decide([rule for rule in rules if rule.matches(call)], call["tool"]["effect"], always_ask=always_ask)
+
+
+def decide(matching: Sequence[Rule], effect: str, *, always_ask: bool = False) -> Ruling:
     rates = tuple(rule for rule in matching if rule.spec.rate)
     denies, asks, allows = ([rule for rule in matching if rule.spec.action == a] for a in ("deny", "ask", "allow"))
     if denies:
         return Ruling(denies[0])
-    if not asks and (always_ask or (not allows and call["tool"]["effect"] in lifecycle.WRITES)):
+    if not asks and (always_ask or (not allows and effect in lifecycle.WRITES)):
         asks = [DEFAULT_ASK]
     if asks:
         return Ruling(max(asks, key=lambda rule: rule.spec.quorum), tuple(asks), rates)

@@ -1,5 +1,6 @@
 import djclick as click
 
+from console.management import credentials
 from console.management.home import at_home
 from tooling import keys
 from tooling.configuration import COMMAND_LINE
@@ -12,7 +13,9 @@ def command() -> None:
 
 @command.command()
 @click.argument("name")
+@credentials.label
+@credentials.days
 @at_home
-def key(name: str) -> None:
+def key(name: str, label: str, days: int | None) -> None:
     """Print a new key for the agent NAME. It is shown only this once."""
-    click.echo(keys.issue("agent", name, COMMAND_LINE))
+    click.echo(keys.issue("agent", name, COMMAND_LINE, label=label, expires_at=keys.expiry(days)))

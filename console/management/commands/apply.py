@@ -9,7 +9,7 @@ from tooling import configuration
 
 @click.command()
 @click.argument("file", type=Path)
-@click.option("--dry-run", is_flag=True, help="Print what would change, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Print what would change, replay last week's calls, and change nothing.")
 @at_home
 def command(file: Path, dry_run: bool) -> None:
     """Apply a configuration file, all or nothing."""

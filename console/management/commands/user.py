@@ -1,11 +1,10 @@
 import djclick as click
 
+from console.management import credentials
 from console.management.home import at_home
 from tooling import keys, people
 from tooling.configuration import COMMAND_LINE
-from tooling.core.errors import NotFound
-from tooling.models import Person
-from tooling.models.people import ROLES
+from tooling.core.roles import ROLES
 
 
 @click.group()
@@ -26,17 +25,18 @@ def add(name: str, role: str, groups: tuple[str, ...]) -> None:
 @command.command()
 @click.argument("name")
 @click.option("--metrics", is_flag=True, help="Make it good for /metrics alone. NAME is then just a label.")
+@credentials.label
+@credentials.days
 @at_home
-def token(name: str, metrics: bool) -> None:
+def token(name: str, metrics: bool, label: str, days: int | None) -> None:
     """Print a new API token for the user NAME. It is shown only this once."""
-    click.echo(keys.issue("metrics" if metrics else "user", name, COMMAND_LINE, label=name if metrics else ""))
+    kind, label = ("metrics", label or name) if metrics else ("user", label)
+    click.echo(keys.issue(kind, name, COMMAND_LINE, label=label, expires_at=keys.expiry(days)))
 
 
 @command.command()
 @click.argument("name")
 @at_home
 def password(name: str) -> None:
-    """Print a new one-time password for a user who has lost theirs."""
-    if (person := Person.objects.filter(username=name).first()) is None:
-        raise NotFound(f"There is no user {name}.")
-    click.echo(people.set_password(person, COMMAND_LINE))
+    """Print a new one-time password for the user NAME, and lift any lock on their logins."""
+    click.echo(people.set_password(people.named(name), COMMAND_LINE))

@@ -1,0 +1,90 @@
+"""The `TOOLCRIB_*` variables. A bad one ends the program with a line that names it, and never shows its value."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Annotated, Literal, NoReturn
+from urllib.parse import urlsplit
+
+import platformdirs
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+
+from tooling.core import roles
+
+
+def refuse(name: str, fault: str) -> NoReturn:
+    raise SystemExit(f"Error: TOOLCRIB_{name.upper()}: {fault}.")
+
+
+def _address(*schemes: str) -> AfterValidator:
+    def check(url: str) -> str:
+        try:
+            parts = urlsplit(url)
+            whole = parts.port != 0 and (parts.hostname or not parts.scheme.startswith("http"))
+        except ValueError:
+            raise ValueError("its host or port is malformed; percent-encode any / # or ? in a password") from None
+        if not (whole and url.startswith(tuple(f"{scheme}://" for scheme in schemes))):
+            raise ValueError(f"write a whole address that starts with {' or '.join(f'{s}://' for s in schemes)}")
+        return url
+
+    return AfterValidator(check)
+
+
+def _origin(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.path.strip("/") or parts.query or parts.fragment or parts.username:
+        raise ValueError("write only a scheme, a host and a port, since Toolcrib is served at the root of its host")
+    return f"{parts.scheme}://{parts.netloc.lower()}".removesuffix(":443" if parts.scheme == "https" else ":80")
+
+
+def _has_trace_id(url: str) -> str:
+    if "{trace_id}" not in url:
+        raise ValueError("put {trace_id} where a trace's id goes")
+    return url
+
+
+_WEB = _address("https", "http")
+Origin = Annotated[str, _WEB, AfterValidator(_origin)]
+
+
+class Environment(BaseModel):
+    home: Path = Path(platformdirs.user_data_dir("toolcrib"))
+    secret_key: str = ""
+    public_url: Origin = ""
+    listen_url: str = "http://127.0.0.1:8000"  # `serve` fills this in for its own processes.
+    database_url: Annotated[str, _address("postgresql", "postgres", "sqlite")] = ""
+    broker_url: Annotated[str, _address("redis", "rediss", "redis+socket", "sentinel", "amqp", "amqps")] = ""
+    name_length: int = Field(48, ge=16, le=64)
+    max_calls: int = Field(1024, ge=1)
+    retention_days: float = Field(0, ge=0, le=36_500)
+    trace_url: Annotated[str, _WEB, AfterValidator(_has_trace_id)] = ""
+    trace_content: bool = False
+    log_level: Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(str.upper)] = "INFO"
+    log_format: Annotated[Literal["text", "json"] | None, BeforeValidator(str.lower)] = None
+    oidc_issuer: Annotated[str, _WEB] = ""
+    oidc_client_id: str = ""
+    oidc_client_secret: str = ""
+    oidc_claim: str = "groups"
+    oidc_roles: Annotated[list[roles.Membership], BeforeValidator(roles.read_memberships)] = []
+
+
+def read() -> Environment:
+    """An empty variable counts as unset."""
+    given = {name: value for name in Environment.model_fields if (value := os.environ.get(f"TOOLCRIB_{name.upper()}"))}
+    try:
+        env = Environment.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        refuse(str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ").replace("Input should", "it should"))
+    if any(name.startswith("oidc_") for name in given):
+        for name in ("oidc_issuer", "oidc_client_id", "oidc_roles"):
+            if name not in given:
+                refuse(name, "single sign-on needs it too")
+    for name, start, module, extra in (
+        ("database_url", "postgres", "psycopg", "postgres"),
+        ("broker_url", "redis", "redis", "postgres"),
+        ("oidc_issuer", "http", "authlib", "oidc"),
+    ):
+        if given.get(name, "").startswith(start) and not importlib.util.find_spec(module):
+            refuse(name, f"it needs the extra {extra}; install toolcrib[{extra}]")
+    return env

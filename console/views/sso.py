@@ -1,0 +1,70 @@
+"""Single sign-on by OpenID Connect: the authorization code flow with PKCE, through Authlib."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from django.conf import settings
+from django.http import HttpResponse, HttpResponseRedirect
+from django.urls import path
+from django.utils.http import url_has_allowed_host_and_scheme
+
+from console.views import login
+from console.views.frame import OPEN, PageRequest, page
+from tooling import logins
+from tooling.core import roles
+from tooling.core.errors import Forbidden, NotFound, Unavailable
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def _provider() -> Iterator[Any]:
+    if not settings.OIDC_ISSUER:
+        raise NotFound("Single sign-on is not set up. TOOLCRIB_OIDC_ISSUER turns it on.")
+    from authlib.common.errors import AuthlibBaseError  # of the extra `oidc`
+    from authlib.integrations.django_client import OAuth
+
+    try:
+        yield OAuth().register(
+            "sso",
+            client_id=settings.OIDC_CLIENT_ID,
+            client_secret=settings.OIDC_CLIENT_SECRET or None,
+            server_metadata_url=f"{settings.OIDC_ISSUER.rstrip('/')}/.well-known/openid-configuration",
+            client_kwargs={"code_challenge_method": "S256", "default_timeout": 10},
+        )
+    except AuthlibBaseError as error:
+        raise Forbidden(f"The sign-in was refused ({str(error.error)[:60]}). Log in again.") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        log.warning("The identity provider gave no usable answer: %s", error)
+        raise Unavailable("The identity provider gave no usable answer. The server's log has the cause.") from None
+
+
+@page(OPEN)
+def start(request: PageRequest) -> HttpResponse:
+    with _provider() as provider:
+        # Some providers send the claim only under a scope of its name, and others refuse a scope that they lack.
+        extra = {settings.OIDC_CLAIM} & set(provider.load_server_metadata().get("scopes_supported", ()))
+        scope = " ".join(sorted({"openid", "profile", "email", *extra}))
+        sent: HttpResponse = provider.authorize_redirect(request, f"{settings.PUBLIC_URL}/login/sso/done", scope=scope)
+    wanted = request.GET.get("next", "")
+    request.session["sso_next"] = wanted if url_has_allowed_host_and_scheme(wanted, request.get_host()) else "/"
+    return sent
+
+
+@page(OPEN)
+def done(request: PageRequest) -> HttpResponse:
+    with _provider() as provider:
+        token = provider.authorize_access_token(request)
+        if not (claims := token.get("userinfo")):
+            raise Forbidden("The identity provider sent no ID token. Allow this client the scope openid.")
+        role, groups = roles.from_claims(claims, settings.OIDC_CLAIM, settings.OIDC_ROLES)
+        if role is None and "userinfo_endpoint" in provider.server_metadata:  # Some keep the claim out of the token.
+            role, groups = roles.from_claims(provider.userinfo(token=token), settings.OIDC_CLAIM, settings.OIDC_ROLES)
+    to = request.session.pop("sso_next", "/")
+    login.enter(request, logins.admit(claims, role, groups), "single sign-on")
+    return HttpResponseRedirect(to)
+
+
+urlpatterns = [path("login/sso", start), path("login/sso/done", done)]

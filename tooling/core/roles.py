@@ -1,0 +1,45 @@
+"""What each role may do, and which role single sign-on gives."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tooling.core.jsontext import Json
+
+ROLES = {
+    "viewer": frozenset({"read"}),
+    "approver": frozenset({"read", "approve", "reconcile"}),
+    "operator": frozenset({"read", "operate", "reconcile"}),
+    "admin": frozenset({"read", "approve", "reconcile", "operate", "administer"}),
+}
+NAME = re.compile(r"\w[\w.@+-]{0,149}")  # of a person or an approver group
+
+
+class Membership(NamedTuple):
+    """What one value of the identity provider's claim gives."""
+
+    value: str
+    role: str
+    groups: tuple[str, ...]
+
+
+def read_memberships(text: str) -> list[Membership]:
+    memberships = []
+    for item in text.split(","):
+        value, _, given = item.strip().rpartition("=")
+        role, *groups = (word.strip() for word in given.split(":"))
+        if not value or role not in ROLES or not all(map(NAME.fullmatch, groups)):
+            raise ValueError(
+                f"write VALUE=ROLE or VALUE=ROLE:APPROVER_GROUP, with commas between; the roles are {', '.join(ROLES)}"
+            )
+        memberships.append(Membership(value.strip(), role, tuple(groups)))
+    return memberships
+
+
+def from_claims(claims: Json, claim: str, memberships: Sequence[Membership]) -> tuple[str | None, list[str]]:
+    """The role of the first membership that they hold, and the approver groups of them all."""
+    found: Any = claims
+    for step in [claim] if claim in claims else claim.split("."):
+        found = found.get(step) if isinstance(found, dict) else None
+    held = [m for m in memberships if m.value in (found if isinstance(found, list) else [found])]
+    return held[0].role if held else None, sorted({group for m in held for group in m.groups})
