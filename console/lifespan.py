@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import threading
+import time
 import traceback
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,16 +13,28 @@ from types import FrameType
 from console import celery, tracing
 from console.exchange import Receive, Send
 from tooling import service, tasks
+from tooling.telemetry import metrics, tallies
 
 
 @asynccontextmanager
 async def running() -> AsyncIterator[None]:
     with tracing.exporting():
-        async with service.serving():
+        async with _saving_tallies(), service.serving():
             with celery.in_threads():
                 tasks.sweep("1")
+                metrics.last_sweep.mark(time.time())  # The first of its own is still to come.
                 gc.freeze()  # What start-up made lives for good, so the collector need not walk it again.
                 yield
+
+
+@asynccontextmanager
+async def _saving_tallies() -> AsyncIterator[None]:
+    saving = asyncio.create_task(tallies.keep_saving())
+    try:
+        yield
+    finally:
+        saving.cancel()
+        await tallies.saved()
 
 
 async def serve(receive: Receive, send: Send) -> None:

@@ -1,27 +1,88 @@
 """Export spans as the standard OTEL_* variables say."""
 
+import importlib.metadata
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from opentelemetry import trace
+
+from tooling import runtime
+from tooling.core.errors import Problem
+from tooling.telemetry import spans
+
+# The SDK is imported where it is used, so that an installation with no collector does not pay for it.
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace.export import SpanExporter
+
+SHUTDOWN_SECONDS = 2  # how long the last spans may hold up our exit
+_PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+
+
+def otlp_setting(name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+
+def wanted() -> list[importlib.metadata.EntryPoint]:
+    """The exporters that the variables ask for. With none of them set there is none."""
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return []
+    names = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if otlp_setting("ENDPOINT") else "none")
+    return [_installed(name) for name in names.replace(",", " ").split() if name != "none"]
+
+
+def _installed(name: str) -> importlib.metadata.EntryPoint:
+    if name == "otlp" and not (name := _PROTOCOLS.get(otlp_setting("PROTOCOL").strip() or "http/protobuf", "")):
+        raise Problem("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc.")
+    for found in importlib.metadata.entry_points(group="opentelemetry_traces_exporter", name=name):
+        return found
+    if name == _PROTOCOLS["grpc"]:
+        raise Problem(
+            "OTLP over gRPC needs the extra grpc. Install toolcrib[grpc], or set "
+            "OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf and use the collector's HTTP port (4318)."
+        )
+    raise Problem(f"OTEL_TRACES_EXPORTER names {name}, which is not installed. Use otlp, console or none.")
+
+
+def exporters() -> list["SpanExporter"]:
+    try:
+        return [entry.load()() for entry in wanted()]
+    except (ValueError, OSError) as error:
+        raise Problem(f"An OTEL_EXPORTER_* variable cannot be used: {error}") from None
+
+
+def resource() -> "Resource":
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+    ours = {
+        "service.name": "toolcrib",
+        "service.version": importlib.metadata.version("toolcrib"),
+        "service.instance.id": runtime.PROCESS,
+    }
+    return Resource.create({**ours, **OTELResourceDetector().detect().attributes})
 
 
 @contextmanager
 def exporting() -> Iterator[None]:
-    if not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("ENDPOINT", "TRACES_ENDPOINT")):
+    if not (chosen := exporters()):
         yield
         return
-    # Imported here so that an installation with no collector does not pay for them.
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    os.environ.setdefault("OTEL_SERVICE_NAME", "toolcrib")
-    provider = TracerProvider(shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    trace.set_tracer_provider(provider)
+    provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
+    for exporter in chosen:
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)  # A Python tool's own spans then join its call's.
+    spans.tracer = provider.get_tracer("toolcrib")
     try:
         yield
     finally:
-        provider.shutdown()
+        spans.tracer = None
+        # The SDK would wait half a minute for a collector that hangs.
+        closing = threading.Thread(target=provider.shutdown, name="spans", daemon=True)
+        closing.start()
+        closing.join(SHUTDOWN_SECONDS)

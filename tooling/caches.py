@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from tooling import telemetry
+from tooling.telemetry import metrics, spans
 
 V = TypeVar("V")
 
@@ -16,15 +16,17 @@ class Cache(Generic[V]):
     def __init__(self, name: str, capacity: int, weigh: Callable[[V], int] = lambda _: 1) -> None:
         self._values: OrderedDict[Hashable, V] = OrderedDict()
         self._lock = threading.Lock()
-        self._room, self._weigh = capacity, weigh
-        self._hits, self._misses = (telemetry.cache_requests.labels(name, result) for result in ("hit", "miss"))
+        self._name, self._room, self._weigh = name, capacity, weigh
 
     def get(self, key: Hashable) -> V | None:
         with self._lock:
             value = self._values.get(key)
             if value is not None:
                 self._values.move_to_end(key)
-        (self._misses if value is None else self._hits).inc()
+        if not spans.unobserved.get():
+            metrics.cache_requests.add(self._name, "miss" if value is None else "hit")
+        if value is None:
+            spans.missed(self._name)
         return value
 
     def put(self, key: Hashable, value: V) -> V:

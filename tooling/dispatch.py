@@ -8,9 +8,8 @@ from datetime import timedelta
 from typing import Any
 
 from django.utils import timezone
-from opentelemetry import trace
 
-from tooling import hints, permission, runtime, secrets, telemetry, upstreams, vault, worlds
+from tooling import hints, logged, permission, runtime, secrets, upstreams, vault, worlds
 from tooling.bindings import mcp, python, sandbox
 from tooling.bindings.job import Job
 from tooling.core import jsontext, lifecycle, limits, redaction, visibility
@@ -20,6 +19,7 @@ from tooling.core.python_tools import Pending
 from tooling.core.world import Manifest
 from tooling.ledger import events, receipts, writer
 from tooling.models import Receipt
+from tooling.telemetry import metrics, spans
 from tooling.transports.caller import Caller
 
 log = logging.getLogger(__name__)
@@ -46,19 +46,23 @@ def claim(receipt: Receipt, manifest: Manifest) -> Json:
     }
 
 
-async def run(job: Job) -> None:
-    """The job's receipt is `running`, and owned by this process."""
+async def run(job: Job) -> float:
+    """The job's receipt is `running`, and owned by this process. Gives the seconds that the attempt took."""
     receipt, task = job.receipt, asyncio.current_task()
     assert task
     running[receipt.id] = task
     try:
         started = time.perf_counter()
-        outcome = await _attempt(job)
+        with spans.upstream(receipt, job.manifest, job.world) as span:
+            outcome = await _attempt(job)
+            spans.attempted(span, outcome)
+        seconds = time.perf_counter() - started
+        metrics.upstream_time.observe(seconds, receipt.tool_key.partition("/")[0])
         runtime.fault_point("after_send")
         if outcome is not None:
-            spent = (receipt.upstream_ms or 0) + (time.perf_counter() - started) * 1000
-            await _settle(job, outcome, round(spent, 3))
+            await _settle(job, outcome, round((receipt.upstream_ms or 0) + seconds * 1000, 3))
             runtime.fault_point("after_settle")
+        return seconds
     finally:
         del running[receipt.id]
 
@@ -120,7 +124,7 @@ async def _settle(job: Job, outcome: Json | Pending | Failure, upstream_ms: floa
             receipt_id=receipt.id,
         )
         return
-    telemetry.describe(trace.get_current_span(), moved.id, moved.session_id, moved.agent, moved.state, moved.error_code)
+    spans.describe(moved)
     if state == "queued":
         asyncio.get_running_loop().call_later(lifecycle.back_off(receipt.attempt), hints.send, "run_call", receipt.id)
 
@@ -203,7 +207,7 @@ async def _park(job: Job, pending: Pending, upstream_ms: float) -> None:
 _resuming: set[str] = set()
 
 
-async def resume(receipt_id: str) -> None:
+async def resume(receipt_id: str, via: str = "database") -> None:
     """Go on with a receipt that is queued, or parked and due for a poll. Asking twice does no harm."""
     if receipt_id in running or receipt_id in _resuming or runtime.stopping.is_set():
         return
@@ -213,10 +217,12 @@ async def resume(receipt_id: str) -> None:
         if job is None:
             return
         owner = await upstreams.owner(job.world, job.receipt.tool_key.partition("/")[0], job.receipt.session_id)
-        with telemetry.call_span(job.receipt.tool, {"traceparent": job.receipt.traceparent}):
+        logged.working_on(job.receipt, job.arguments)
+        with spans.resumed(job.receipt, via):
             if await (_claim_poll if job.receipt.parked else _claim_queued)(job, owner):
                 _resuming.discard(receipt_id)
-                await run(job)
+                with spans.rerun(job.receipt):
+                    await run(job)
     finally:
         _resuming.discard(receipt_id)
 
@@ -242,7 +248,8 @@ async def _claim_queued(job: Job, owner: str) -> bool:
     if refusal := await runtime.blocking(permission.recheck, job.world, receipt, job.manifest, job.arguments):
         if receipt.in_doubt:
             refusal = refusal._replace(message=f"{refusal.message} An earlier attempt may have run.")
-        await writer.commit(receipts.move, receipt, "refused", data=refusal.data, **refusal.changes)
+        refused = await writer.commit(receipts.move, receipt, "refused", data=refusal.data, **refusal.changes)
+        spans.describe(refused or receipt, refusal.data)
         return False
     if owner != runtime.PROCESS:
         await writer.commit(receipts.hand_to, receipt, owner)

@@ -10,8 +10,9 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from django.conf import settings
+from django.utils import timezone
 
-from tooling import catalogs, dispatch, permission, runtime, secrets, sessions, telemetry, upstreams, vault, worlds
+from tooling import catalogs, dispatch, logged, permission, runtime, secrets, sessions, upstreams, vault, worlds
 from tooling.bindings import python
 from tooling.bindings.job import Job
 from tooling.caches import Cache
@@ -24,6 +25,7 @@ from tooling.core.world import Manifest, World
 from tooling.ledger import admission, events, writer
 from tooling.ledger.admission import Draft, Refusal
 from tooling.models import Receipt, Session
+from tooling.telemetry import metrics, spans
 from tooling.transports.caller import Caller
 
 KEY_CHARACTERS = 255
@@ -60,31 +62,38 @@ def submit(session: Session, call: Call) -> asyncio.Future[Accepted]:
 
 async def _carry(session: Session, call: Call, accepted: asyncio.Future[Accepted]) -> None:
     try:
-        key = call.idempotency_key
-        if key is not None and (not 0 < len(key) <= KEY_CHARACTERS or key != jsontext.storable(key)):
-            raise Problem(f"An idempotency key must be plain text, within the limit of {KEY_CHARACTERS} characters.")
-        if runtime.stopping.is_set() and not call.parent:
-            raise Unavailable("The gateway is shutting down, so nothing was run. Try again shortly.")
-        found = await _find(session, call)
-        while found.entry and found.entry.key == "capabilities/call_tool" and not found.refusal:
-            inner = found.call.arguments
-            found = await _find(session, replace(call, tool=inner["name"], arguments=inner.get("arguments") or {}))
-        if found.entry and found.entry.key == "capabilities/await_call" and not found.refusal:
-            if receipt := await writer.commit(_fetch, session, found.call.arguments["receipt"]):
-                accepted.set_result(Accepted(receipt, earlier=True, fetched=True))
-                return
-            found.refusal = Refusal("invalid_arguments", "This session has no such receipt.")
-        with _slot(found), telemetry.call_span(found.entry.name if found.entry else "(unknown)", call.trace) as span:
-            outcome, job = await _admit(found)
-            receipt = outcome.receipt
-            telemetry.describe(span, receipt.id, receipt.session_id, receipt.agent, receipt.state, receipt.error_code)
-            accepted.set_result(outcome)
-            if job:
-                await dispatch.run(job)
+        with spans.call(call.trace):
+            await _accept_and_run(session, call, accepted)
     except Exception as error:
         if accepted.done():
             raise
+        if isinstance(error, Busy | Unavailable):
+            metrics.turned_away.add(str(error.status))
         accepted.set_exception(error)
+
+
+async def _accept_and_run(session: Session, call: Call, accepted: asyncio.Future[Accepted]) -> None:
+    started, key = time.perf_counter(), call.idempotency_key
+    if key is not None and (not 0 < len(key) <= KEY_CHARACTERS or key != jsontext.storable(key)):
+        raise Problem(f"An idempotency key must be plain text, within the limit of {KEY_CHARACTERS} characters.")
+    if runtime.stopping.is_set() and not call.parent:
+        raise Unavailable("The gateway is shutting down, so nothing was run. Try again shortly.")
+    found = await _find(session, call)
+    while found.entry and found.entry.key == "capabilities/call_tool" and not found.refusal:
+        inner = found.call.arguments
+        found = await _find(session, replace(call, tool=inner["name"], arguments=inner.get("arguments") or {}))
+    spans.named(found.entry.name if found.entry else "(unknown)")
+    if found.entry and found.entry.key == "capabilities/await_call" and not found.refusal:
+        if receipt := await writer.commit(_fetch, session, found.call.arguments["receipt"]):
+            spans.joined(receipt)
+            accepted.set_result(Accepted(receipt, earlier=True, fetched=True))
+            return
+        found.refusal = Refusal("invalid_arguments", "This session has no such receipt.")
+    with _slot(found):
+        outcome, job = await _admit(found)
+        accepted.set_result(outcome)
+        upstream_seconds = await dispatch.run(job) if job else 0
+    metrics.overhead.observe(time.perf_counter() - started - upstream_seconds)
 
 
 @dataclass
@@ -98,8 +107,9 @@ class _Found:
 
 
 async def _find(session: Session, call: Call, *, fresh: bool = False) -> _Found:
-    world, entry = await worlds.current(), (await catalogs.of(session)).by_name.get(call.tool)
-    manifest = await worlds.manifest(entry.manifest) if entry else None
+    with spans.catalog(session.agent):
+        world, entry = await worlds.current(), (await catalogs.of(session)).by_name.get(call.tool)
+        manifest = await worlds.manifest(entry.manifest) if entry else None
     reason = visibility.gate(world, session.agent, entry, manifest, time.time()) if entry else None
     if (entry is None or reason) and not fresh:  # Another process may just have refreshed the session.
         return await _find(await sessions.get(session.id, fresh=True), call, fresh=True)
@@ -190,7 +200,7 @@ def _draft(found: _Found) -> Receipt:
         idempotency_key=call.idempotency_key,
         call_id=jsontext.storable(call.call_id, limits.LABEL_CHARACTERS),
         fingerprint=vault.fingerprint([key or name, call.arguments if readable else None]),
-        traceparent=telemetry.traceparent(),
+        traceparent=spans.traceparent(),
         arguments=redacted(found.world, named, call.arguments),
         resend_scope=session.resend_scope,
         state="refused",
@@ -200,6 +210,7 @@ def _draft(found: _Found) -> Receipt:
 async def _admit(found: _Found) -> tuple[Accepted, Job | None]:
     receipt, call, job = _draft(found), found.call, None
     draft = Draft(receipt, found.session, refusal=found.refusal)
+    logged.working_on(receipt, {} if found.refusal else call.arguments)
     if found.manifest and not found.refusal:
         job = Job(receipt, found.manifest, call.arguments, found.world)
         draft = await _rule_on(found, job)
@@ -210,18 +221,22 @@ async def _admit(found: _Found) -> tuple[Accepted, Job | None]:
         await asyncio.sleep(0.1)
     runtime.fault_point("after_accept")
     if admitted.id == receipt.id:
+        spans.describe(admitted, draft.refusal and draft.refusal.data)
         return Accepted(admitted), job if admitted.state == "running" else None
     if admitted.fingerprint != receipt.fingerprint:
         raise Conflict(f"That idempotency key was used for {admitted.id}, with another tool or other arguments.")
     if call.caller:
         dispatch.callers[admitted.id] = call.caller
+    spans.joined(admitted)
     return Accepted(admitted, earlier=True), None
 
 
 async def _rule_on(found: _Found, job: Job) -> Draft:
     """Fill in the receipt as it will be written, unless admission refuses it."""
     world, session, receipt, manifest = found.world, found.session, job.receipt, job.manifest
-    ruling = permission.judge(world, session, receipt.tool_key, manifest, job.arguments)
+    with spans.rules() as span:
+        ruling = permission.judge(world, session, receipt.tool_key, manifest, job.arguments)
+        spans.ruled(span, ruling)
     receipt.rule, receipt.rule_version = ruling.rule.name, ruling.rule.version
     asks = await runtime.blocking(permission.not_waived, session, manifest, ruling.asks) if ruling.asks else []
     refusal, evidence = permission.denial(ruling) or permission.unreachable(world, session, asks), None
@@ -239,10 +254,8 @@ async def _rule_on(found: _Found, job: Job) -> Draft:
     if asks or manifest.effect != "read":  # A plain read may simply be made again.
         receipt.caller = runtime.PROCESS
     if asks:
-        receipt.state, receipt.due_at = (
-            "held",
-            receipt.created_at + timedelta(seconds=min(r.spec.expires for r in asks)),
-        )
+        receipt.state, receipt.created_at = "held", timezone.now()  # The wait starts after the rules and the precheck.
+        receipt.due_at = receipt.created_at + timedelta(seconds=min(rule.spec.expires for rule in asks))
     elif (owner := await upstreams.owner(world, receipt.tool_key.partition("/")[0], session.id)) != runtime.PROCESS:
         receipt.state, receipt.owner, receipt.due_at = "queued", owner, receipt.created_at
     else:

@@ -1,21 +1,24 @@
 """Celery's entry points. Each takes ids and hands the work on at once, so that no task can starve another."""
 
+import time
+
 from celery import shared_task
 
 from tooling import checks, dispatch, notices, recovery, rollups, runtime, sessions, workspaces
 from tooling.ledger import retention, sealing
+from tooling.telemetry import metrics, tallies
 
 # Upkeep, by the seconds between runs.
 CHORES = {
     1: (recovery.recover, recovery.expire_held, recovery.resend_hints, checks.hint_due, notices.hint_due),
     3: (sealing.seal, rollups.update),
-    60: (recovery.forget, sessions.end_idle, retention.prune_by_setting, workspaces.remove_ended),
+    60: (recovery.forget, sessions.end_idle, retention.prune_by_setting, workspaces.remove_ended, tallies.forget_idle),
 }
 
 
 @shared_task(ignore_result=True)
 def run_call(receipt_id: str) -> None:
-    runtime.soon(dispatch.resume(receipt_id))
+    runtime.soon(dispatch.resume(receipt_id, "celery"))
 
 
 @shared_task(ignore_result=True)
@@ -30,5 +33,7 @@ def send_notice(delivery_id: str) -> None:
 
 @shared_task(ignore_result=True)
 def sweep(period: str) -> None:
+    if period == "3":  # Not at every sweep, since an idle process would then write every second.
+        metrics.last_sweep.mark(time.time())
     for chore in CHORES[int(period)]:
         runtime.chore(chore)

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from django.db import transaction
 from django.utils import timezone
 
-from tooling import hints, runtime, telemetry, vault, watches
+from tooling import hints, runtime, vault, watches
 from tooling.core import jsontext, lifecycle
 from tooling.core.jsontext import Json
 from tooling.ledger import events, sql
 from tooling.models import LargeResult, Payload, Receipt
 from tooling.models.ledger import LOST
+from tooling.telemetry import moves
 
 INLINE_RESULT_BYTES = 8192
 TRUE_RESULT_LIFE = timedelta(hours=24)
@@ -66,7 +67,7 @@ def create(receipt: Receipt, arguments: bytes | None, data: Json | None = None) 
     sql.insert(Receipt, {name: values[name] for name in _COLUMNS})
     if receipt.is_open:
         sql.insert(Payload, {"receipt_id": receipt.id, "arguments": arguments})
-    _announce(receipt, f"call.{receipt.state}", "", data, counts=not receipt.is_open)
+    _announce(None, receipt, f"call.{receipt.state}", "", data)
     return receipt
 
 
@@ -108,29 +109,24 @@ def move(
     if ends and receipt.parent:
         sql.execute("UPDATE tooling_receipt SET due_at = %s WHERE id = %s AND state = 'running'", now, receipt.parent)
     moved = changed(receipt, **changes, answer=kept and kept.true)
-    _announce(moved, kind or f"call.{state}", actor, data, counts=ends and receipt.is_open)
+    _announce(receipt, moved, kind or f"call.{state}", actor, data)
     return moved
 
 
-def _announce(receipt: Receipt, kind: str, actor: str, data: Json | None, *, counts: bool) -> None:
+def _announce(before: Receipt | None, receipt: Receipt, kind: str, actor: str, data: Json | None) -> None:
     stated = {"state": receipt.state, "digest": text_digest(facts(receipt)), **(data or {})}
     if receipt.error_code:
         stated["error"] = receipt.error_code
     events.record(kind, stated, actor=actor, receipt_id=receipt.id)
-    transaction.on_commit(functools.partial(_committed, receipt, counts), robust=True)
+    transaction.on_commit(functools.partial(_committed, before, receipt, actor), robust=True)
 
 
-def _committed(receipt: Receipt, counts: bool) -> None:
-    watches.receipts.wake(receipt.id, receipt)
-    if counts:
-        # The name of an unknown or a dynamic tool is the caller's choice.
-        upstream = receipt.tool_key.partition("/")[0]
-        telemetry.calls.labels(
-            receipt.agent,
-            receipt.tool if upstream not in ("", "dynamic") else f"({upstream or 'unknown'})",
-            receipt.state,
-        ).inc()
-        if receipt.parent:
+def _committed(before: Receipt | None, receipt: Receipt, actor: str) -> None:
+    try:
+        moves.observe(before, receipt, actor)  # First, so that whoever is told of an end finds it counted.
+    finally:
+        watches.receipts.wake(receipt.id, receipt)
+        if receipt.parent and not receipt.is_open and (before is None or before.is_open):
             hints.send("run_call", receipt.parent)
 
 

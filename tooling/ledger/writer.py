@@ -6,6 +6,7 @@ import functools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -14,6 +15,7 @@ from django.db import transaction
 
 from tooling import runtime
 from tooling.core.errors import Unavailable
+from tooling.telemetry import metrics
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,8 +55,12 @@ def _serve() -> None:
 
 
 def _transact(batch: list[_Write]) -> list[Any]:
-    with transaction.atomic():
-        return [write.run() for write in batch]
+    started = time.perf_counter()
+    try:
+        with transaction.atomic():
+            return [write.run() for write in batch]
+    finally:
+        metrics.commit_time.observe(time.perf_counter() - started)
 
 
 def _outcomes(batch: list[_Write], tries: int = 3) -> list[Any]:

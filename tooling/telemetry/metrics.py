@@ -1,0 +1,97 @@
+"""Every metric. A process only adds up what is new; `tallies` moves that into the database, which all share."""
+
+import bisect
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Labels = tuple[str, ...]
+VALUE = -1  # The part of a series that is its value, or a histogram's sum. The other parts are buckets.
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    name: str
+    help: str
+    labels: Labels = ()
+    most: int = 200  # Past this many series, new ones are counted under the label `(other)`.
+
+
+Unsaved = defaultdict[tuple[Metric, Labels, int], float]
+_unsaved: Unsaved = defaultdict(float)
+_lock = threading.Lock()
+
+
+class Gauge(Metric):
+    """Read from the database at each scrape."""
+
+
+class Counter(Metric):
+    def add(self, *labels: str) -> None:
+        with _lock:
+            _unsaved[self, labels, VALUE] += 1
+
+
+class Timestamp(Gauge):
+    """The last time that any process did something."""
+
+    def mark(self, moment: float) -> None:
+        with _lock:
+            _unsaved[self, (), VALUE] = moment
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram(Metric):
+    buckets: Sequence[float] = ()
+
+    def observe(self, seconds: float, *labels: str) -> None:
+        with _lock:
+            _unsaved[self, labels, VALUE] += max(seconds, 0)
+            _unsaved[self, labels, bisect.bisect_left(self.buckets, seconds)] += 1
+
+
+def take_unsaved() -> Unsaved:
+    with _lock:
+        taken = _unsaved.copy()
+        _unsaved.clear()
+    return taken
+
+
+def put_back(taken: Unsaved) -> None:
+    with _lock:
+        for key, amount in taken.items():
+            _unsaved[key] = max(_unsaved[key], amount) if isinstance(key[0], Timestamp) else _unsaved[key] + amount
+
+
+# Stored counts name a bucket by its place, so a change to these needs a new metric.
+_OURS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
+_MCP = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
+_HUMAN = (1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 4 * 3600, 24 * 3600)
+
+calls = Counter("toolcrib_calls_total", "Calls that have ended.", ("agent", "tool", "state"), 2000)
+turned_away = Counter("toolcrib_calls_turned_away_total", "Calls that got a 429 or 503, and no receipt.", ("status",))
+cache_requests = Counter("toolcrib_cache_requests_total", "Look-ups in a cache.", ("cache", "result"))
+check_flips = Counter("toolcrib_check_flips_total", "Changes of a check's verdict.", ("check",), 500)
+refreshes = Counter("toolcrib_refreshes_total", "Refreshes that changed a session's catalog.", ("cause",))
+
+upstream_time = Histogram(
+    "toolcrib_upstream_duration_seconds", "Time of one attempt or poll at an upstream.", ("upstream",), 100, _MCP
+)
+overhead = Histogram("toolcrib_gateway_overhead_seconds", "Time of a call outside its upstream.", buckets=_OURS)
+approval_wait = Histogram("toolcrib_approval_wait_seconds", "Time that a call was held.", ("outcome",), buckets=_HUMAN)
+commit_time = Histogram("toolcrib_ledger_commit_seconds", "Time of one of the ledger's transactions.", buckets=_OURS)
+
+receipts_open = Gauge("toolcrib_receipts_open", "Receipts that are held, queued, running or unknown.", ("state",))
+oldest_open = Gauge("toolcrib_receipts_oldest_age_seconds", "Age of the oldest receipt in a state.", ("state",))
+check_passing = Gauge("toolcrib_check_passing", "A check's verdict: 1 if it passes, 0 if not.", ("check",), 500)
+sessions_drifted = Gauge("toolcrib_sessions_drifted", "Sessions used in the last hour that a refresh would change.")
+tools_quarantined = Gauge("toolcrib_tools_quarantined", "New or changed tools that wait for an admin.")
+sealing_lag = Gauge("toolcrib_ledger_sealing_lag_seconds", "Age of the oldest event that is not sealed.")
+queue_depth = Gauge("toolcrib_queue_depth", "Calls and polls that are due, and that no worker has taken.")
+last_sweep = Timestamp("toolcrib_last_sweep_timestamp_seconds", "When a worker last took a sweep from the broker.")
+processes = Gauge("toolcrib_processes", "Servers and workers that hold a lease.")
+stored_bytes = Gauge("toolcrib_stored_bytes", "Size of the database.")
+free_bytes = Gauge("toolcrib_free_bytes", "Free space on the disk of the SQLite database, or else of the home.")
+
+ALL = tuple(value for value in list(vars().values()) if isinstance(value, Metric))
