@@ -350,6 +350,7 @@ class Migration(migrations.Migration):
                 ("subject", models.TextField(default="")),
                 ("data", tooling.models.fields.JsonText(default=dict)),
                 ("notable", models.BooleanField(default=False)),
+                ("stamp", models.TextField(db_default="")),
             ],
             options={
                 "indexes": [

@@ -132,6 +132,8 @@ class Event(models.Model):
     data = JsonText(default=dict)
     # A person's act, or news for one. These are few, and indexed for the audit page and for notices.
     notable = models.BooleanField(default=False)
+    # Keyed, so that the event cannot be edited or forged while it waits for its seal.
+    stamp = models.TextField(db_default="")
 
     class Meta:
         indexes = [
