@@ -24,7 +24,7 @@ from tooling import (
     worlds,
 )
 from tooling.core.errors import Unavailable
-from tooling.ledger import sql
+from tooling.ledger import sealing, sql
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +75,7 @@ async def serving() -> AsyncIterator[None]:
         hints.enabled = False
         await upstreams.pool().close()
         with contextlib.suppress(db.Error):
+            await runtime.blocking(sealing.seal)
             await runtime.blocking(_save_uses)
             await runtime.blocking(processes.leave)
 

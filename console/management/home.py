@@ -13,6 +13,7 @@ from django.db.migrations.executor import MigrationExecutor
 
 from tooling import vault
 from tooling.core.errors import Problem
+from tooling.ledger import sealing
 
 P = ParamSpec("P")
 MIGRATION_LOCK = 0x746F6F6C
@@ -49,6 +50,7 @@ def at_home(command: Callable[P, None]) -> Callable[P, None]:
         try:
             migrate()
             command(*args, **kwargs)
+            sealing.seal()  # There may be no server to do it.
         except Problem as problem:
             raise click.ClickException(str(problem)) from None
         except db.OperationalError as error:

@@ -7,6 +7,8 @@ import hashlib
 import json
 from typing import Any
 
+from tooling.core import limits
+
 Json = dict[str, Any]
 
 _plain = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
@@ -19,8 +21,13 @@ def encode(value: Any) -> bytes:
         text = _plain(value)
     except ValueError:
         text = _plain(json.loads(json.dumps(value), parse_constant=lambda _: None))
-    # A lone surrogate comes out as \udXXX, which is also its JSON escape.
-    return text.encode(errors="backslashreplace")
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        # Halves that make a pair are joined, as a parser would. A lone one comes out as \udXXX, its JSON escape.
+        return (
+            text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass").encode(errors="backslashreplace")
+        )
 
 
 def dumps(value: Any) -> str:
@@ -32,7 +39,7 @@ def loads(text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
+        raise ValueError(f"it nests past the limit of {limits.ARGUMENT_DEPTH} levels") from None
 
 
 def canonical(value: Any) -> bytes:

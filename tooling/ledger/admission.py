@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from tooling import runtime
 from tooling.core import jsontext, lifecycle
+from tooling.core.errors import Conflict
 from tooling.core.jsontext import Json
 from tooling.core.rules import Rule
 from tooling.ledger import events, receipts, sql
@@ -46,8 +47,13 @@ def admit(draft: Draft) -> Receipt | None:
     """The new receipt, or the earlier one that this call re-sends. None means that it is too soon to tell."""
     receipt, refusal = draft.receipt, draft.refusal
     if receipt.idempotency_key is not None:
-        keyed = "SELECT id FROM tooling_receipt WHERE session_id = %s AND idempotency_key = %s"
-        for (earlier,) in sql.rows(keyed, receipt.session_id, receipt.idempotency_key):
+        keyed = (
+            "SELECT id FROM tooling_receipt WHERE session_id = %s AND idempotency_key = %s"
+            " UNION ALL SELECT NULL FROM tooling_spentkey WHERE session_id = %s AND key = %s"
+        )
+        for (earlier,) in sql.rows(keyed, *(receipt.session_id, receipt.idempotency_key) * 2):
+            if earlier is None:
+                raise Conflict("That idempotency key was used for a call whose receipt was pruned. Nothing was run.")
             return Receipt.objects.get(id=earlier)
     elif receipt.caller and not refusal:
         for twin in _twins(receipt):

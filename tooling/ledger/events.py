@@ -4,6 +4,8 @@ from datetime import datetime
 
 from django.utils import timezone
 
+from tooling import vault
+from tooling.core import chain, jsontext
 from tooling.core.jsontext import Json
 from tooling.ledger import sql
 from tooling.models import Event
@@ -22,14 +24,7 @@ def record(
     session_id: str | None = None,
     at: datetime | None = None,
 ) -> None:
-    row = {
-        "at": at or timezone.now(),
-        "kind": kind,
-        "actor": actor,
-        "receipt_id": receipt_id,
-        "session_id": session_id,
-        "subject": subject,
-        "data": data or {},
-        "notable": bool(actor) or kind in NEWS,
-    }
-    sql.insert(Event, row)
+    at, data = at or timezone.now(), data or {}
+    content = chain.Content(chain.moment(at), kind, actor, receipt_id, session_id, subject, bool(actor) or kind in NEWS)
+    stamp = vault.stamp("event", chain.event_text(content, jsontext.encode(data)))
+    sql.insert(Event, content._asdict() | {"at": at, "data": data, "stamp": stamp})
