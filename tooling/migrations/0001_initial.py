@@ -535,6 +535,31 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="DynamicChange",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("scope", models.TextField()),
+                ("name", models.TextField()),
+                ("action", models.TextField()),
+                ("version", models.PositiveIntegerField()),
+                ("origin", models.TextField()),
+                ("earlier", models.BigIntegerField(null=True)),
+                ("by", models.TextField()),
+                ("receipt_id", models.TextField(default="")),
+                ("at", models.DateTimeField(default=django.utils.timezone.now)),
+                (
+                    "manifest",
+                    models.ForeignKey(
+                        db_index=False, on_delete=django.db.models.deletion.PROTECT, to="tooling.manifest"
+                    ),
+                ),
+                (
+                    "owner",
+                    models.ForeignKey(null=True, on_delete=django.db.models.deletion.CASCADE, to="tooling.session"),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="SpentKey",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
@@ -684,6 +709,10 @@ class Migration(migrations.Migration):
                 ),
                 name="known_state",
             ),
+        ),
+        migrations.AddIndex(
+            model_name="dynamicchange",
+            index=models.Index(fields=["scope", "name", "id"], name="dynamic_history"),
         ),
         migrations.AddConstraint(
             model_name="spentkey",

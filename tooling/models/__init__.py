@@ -1,6 +1,7 @@
 """The tables. Anything may read them; only `tooling` writes them."""
 
 from tooling.models.config import ENTRIES, Agent, Check, Entry, Group, Notice, Rule, Secret, ToolSetting, Upstream
+from tooling.models.dynamic import DynamicChange
 from tooling.models.installation import Installation, Pause, Process
 from tooling.models.ledger import Event, LargeResult, Payload, RateUse, Receipt
 from tooling.models.people import Credential, Person
@@ -17,6 +18,7 @@ __all__ = [
     "Check",
     "Connection",
     "Credential",
+    "DynamicChange",
     "Entry",
     "Event",
     "Flip",

@@ -1,0 +1,29 @@
+from django.db import models
+from django.utils import timezone
+
+from tooling.models.registry import Manifest
+from tooling.models.sessions import Session
+
+
+class DynamicChange(models.Model):
+    """One step in the history of a dynamic tool's name in one scope. Rows are only added; the last is in force."""
+
+    scope = models.TextField()  # session:ID, project:NAME or global
+    name = models.TextField()
+    action = models.TextField()  # defined, promoted, activated or rolled_back
+    manifest = models.ForeignKey(Manifest, models.PROTECT, db_index=False)
+    version = models.PositiveIntegerField()  # counts the distinct manifests of this scope and name
+    origin = models.TextField()  # the session that defined the manifest
+    # The step that a rollback from here returns to.
+    earlier = models.BigIntegerField(null=True)
+    by = models.TextField()  # the people who approved it, or did it in the console
+    receipt_id = models.TextField(default="")  # empty if it was done in the console
+    owner = models.ForeignKey(Session, models.CASCADE, null=True)  # A session's own definitions are pruned with it.
+    at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        indexes = [models.Index(fields=["scope", "name", "id"], name="dynamic_history")]
+
+    @property
+    def key(self) -> str:
+        return f"dynamic/{self.scope}/{self.name}"
