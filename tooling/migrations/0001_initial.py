@@ -368,6 +368,10 @@ class Migration(migrations.Migration):
                     models.Index(
                         condition=models.Q(("notable", True)), fields=["subject", "id"], name="event_by_subject"
                     ),
+                    models.Index(condition=models.Q(("notable", True)), fields=["at", "id"], name="event_by_time"),
+                    models.Index(
+                        condition=models.Q(("notable", True)), fields=["actor", "at", "id"], name="event_by_actor"
+                    ),
                 ],
             },
         ),

@@ -142,6 +142,8 @@ class Event(models.Model):
             models.Index(fields=["session_id"], condition=Q(session_id__isnull=False), name="event_by_session"),
             models.Index(fields=["id"], condition=Q(notable=True), name="event_notable"),
             models.Index(fields=["subject", "id"], condition=Q(notable=True), name="event_by_subject"),
+            models.Index(fields=["at", "id"], condition=Q(notable=True), name="event_by_time"),
+            models.Index(fields=["actor", "at", "id"], condition=Q(notable=True), name="event_by_actor"),
         ]
 
 
