@@ -16,6 +16,7 @@ from console import health, lifespan
 from console.exchange import Exchange, HungUp, Receive, Scope, Send
 from console.mcp import endpoint
 from tooling.core.errors import Problem
+from tooling.telemetry import spans
 
 
 class _ApiHandler(ASGIHandler):
@@ -50,5 +51,6 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
         return unread.pop() if unread else await receive()
 
     handler: Any = _api if scope["path"].startswith(("/api/", "/metrics")) else _pages
-    await handler(scope, replay, send)
+    with spans.continuing(exchange.headers):
+        await handler(scope, replay, send)
     return None

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Mapping
 
-from tooling import models, runtime, telemetry, worlds
+from tooling import models, runtime, worlds
 from tooling.caches import Cache
 from tooling.core import jsontext, providers, visibility
 from tooling.core.catalog import Catalog, Entry
 from tooling.core.jsontext import Json
 from tooling.core.world import Manifest, World
+from tooling.telemetry import spans
 
 _decided: Cache[Catalog] = Cache("catalog", 100_000, lambda catalog: len(catalog.entries))
 _stored: Cache[Catalog] = Cache("stored_catalog", 100_000, lambda catalog: len(catalog.entries))
@@ -28,9 +29,8 @@ def decide(world: World, view: visibility.View) -> Catalog:
         # Only a session with dynamic tools of its own has a catalog of its own, and only those expire.
         own in world.scopes and (own, *((t.expires or now + 1) <= now for t in world.tools.values() if t.scope == own)),
     )
-    with telemetry.tracer.start_as_current_span("catalog.resolve") as span:
+    with spans.catalog(view.agent):
         catalog = _decided.get(key)
-        span.set_attributes({"toolcrib.cache.hit": catalog is not None, "gen_ai.agent.name": view.agent})
         if catalog is None:
             fresh = visibility.decide(world, view, now)
             catalog = _decided.put(key, _stored.make(fresh.id, lambda: fresh))

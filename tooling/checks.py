@@ -9,13 +9,14 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from tooling import hints, registry, runtime, secrets, telemetry, upstreams, worlds
+from tooling import hints, registry, runtime, secrets, upstreams, worlds
 from tooling.core import jsontext
 from tooling.core.errors import Failure, NotFound, SignInNeeded
 from tooling.core.specs import CheckSpec, UpstreamSpec
 from tooling.core.world import World, route_digest, upstream_check
 from tooling.ledger import events, writer
 from tooling.models import Flip, Process, Upstream, Verdict
+from tooling.telemetry import metrics, spans
 from tooling.transports import probes, python
 
 log = logging.getLogger(__name__)
@@ -72,12 +73,12 @@ async def _probe(check: str, actor: str) -> None:
                 return
             await asyncio.sleep(0.1)  # Another process is at it.
         try:
-            with telemetry.tracer.start_as_current_span("check.probe", attributes={"toolcrib.check": check}) as span:
+            with spans.probe(check) as span:
                 error = jsontext.storable(secrets.redactor(world).text(await _error(world, check, spec)), 500)
-                span.set_attribute("toolcrib.check.ok", not error)
-                if await runtime.blocking(_record, check, spec, error, bool(actor)):
-                    span.add_event("check.flip", {"toolcrib.check": check, "toolcrib.check.ok": not error})
-                    telemetry.check_flips.labels(check).inc()
+                flipped = await runtime.blocking(_record, check, spec, error, bool(actor))
+                spans.probed(span, check, not error, flipped)
+                if flipped:
+                    metrics.check_flips.add(check)
                     log.info("The check %s now %s", check, f"fails: {error}" if error else "passes")
         finally:
             await writer.commit(lambda: Verdict.objects.filter(name=check, prober=runtime.PROCESS).update(prober=None))

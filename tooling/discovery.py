@@ -42,7 +42,9 @@ def _report(session: Session, activated: list[str], matched: list[str]) -> Json:
 def _index(world: World, catalog: Catalog) -> tuple[Index, list[str]]:
     """Over granted tools alone, so that not even a ranking tells of the others."""
     entries = sorted((entry for entry in catalog.entries if entry.groups), key=lambda entry: entry.key)
-    entries = [entry for entry in entries if entry.reason.code not in ("not_delegated", "shadowed")]
+    entries = [
+        e for e in entries if e.reason.code not in ("not_delegated", "shadowed") and catalog.by_name[e.name] is e
+    ]
     texts = {name: "\n".join([world.group(name).description, *world.group(name).keywords]) for name in catalog.groups}
 
     def build() -> tuple[Index, list[str]]:

@@ -60,6 +60,8 @@ def recheck(world: World, receipt: Receipt, manifest: Manifest, arguments: Json)
     session = Session.objects.select_related("credential").get(id=receipt.session_id)
     if not session.credential.valid:
         return Refusal("not_granted", "The key that opened this session has expired or was revoked.")
+    if receipt.parent and not Receipt.objects.filter(id=receipt.parent, state="running").exists():
+        return Refusal("cancelled", "The script that made this call has ended.")
     if reason := visibility.recheck(world, receipt.agent, receipt.tool_key, manifest, time.time()):
         return refusal_for(world, reason)
     ruling = judge(world, session, receipt.tool_key, manifest, arguments)

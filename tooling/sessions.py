@@ -21,6 +21,7 @@ from tooling.core.reasons import Reason, because
 from tooling.core.world import World, upstream_check
 from tooling.ledger import events
 from tooling.models import Credential, Receipt, Revision, Session
+from tooling.telemetry import metrics
 
 FIRST_PROBE_SECONDS = 20
 IDLE = {"standing": timedelta(minutes=30), "handshake": timedelta(hours=24)}
@@ -213,6 +214,8 @@ def revise(
             changes = catalogs.load(session.catalog_id).drift_to(catalog)
             session.catalog_id, session.revision = catalog.id, session.revision + 1
             _record(session, cause, actor, {**{k: len(v) for k, v in changes._asdict().items()}, **(data or {})})
+            if cause in ("refresh", "auto_refresh"):
+                transaction.on_commit(functools.partial(metrics.refreshes.add, cause))
         elif actor:
             events.record("session.unchanged", {"cause": cause}, actor=actor, session_id=session.id)
         session.save(update_fields=["catalog", "revision", "activations"])

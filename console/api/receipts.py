@@ -1,6 +1,6 @@
 from django.http import HttpResponse
 from ninja import Query, Router
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from console import filters
 from console.api import schemas
@@ -17,6 +17,10 @@ router = Router()
 class Paged(filters.ReceiptFilters):
     limit: int = Field(50, ge=1, le=200)
     cursor: filters.Cursor = ""
+
+
+class Waiting(BaseModel):
+    wait: schemas.Wait = 0
 
 
 async def for_session(receipt: Receipt) -> Json:
@@ -41,7 +45,8 @@ async def list_receipts(request: ApiRequest, query: Query[Paged]) -> HttpRespons
 @router.get(
     "/{id}", auth=Bearer("agent", "session", right="read"), response=schemas.ReceiptOut, openapi_extra=problems()
 )
-async def get_receipt(request: ApiRequest, id: str, wait: Query[schemas.Wait] = 0) -> HttpResponse:
+async def get_receipt(request: ApiRequest, id: str, query: Query[Waiting]) -> HttpResponse:
+    wait = query.wait
     receipt = await answers.wait(request.auth.check_receipt(await runtime.blocking(approvals.find, id)), wait)
     if request.auth.kind == "user":
         return await runtime.blocking(_for_people, receipt)

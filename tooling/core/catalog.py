@@ -72,8 +72,8 @@ class Catalog:
 
     @cached_property
     def by_name(self) -> dict[str, Entry]:
-        """Dynamic tools can share a name: the one that answers to it is a usable one, or else the first."""
-        ranked = sorted(self.entries, key=lambda entry: (not entry.usable, entry.reason.code == "shadowed"))
+        """Dynamic tools can share a name. A usable one answers, and before a listed one its unlisted replacement."""
+        ranked = sorted(self.entries, key=lambda e: (not e.usable, e.reason.code == "shadowed", e.visible))
         return {entry.name: entry for entry in reversed(ranked)}
 
     @cached_property

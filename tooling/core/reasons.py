@@ -53,6 +53,10 @@ OTHER = {
         "Refresh the session, then call it again.",
     ),
 }
+_UNLISTED = (
+    "A dynamic tool, approved for {scope}. An MCP tool list may not grow by itself, so it runs through call_tool.",
+    "A refresh lists it.",
+)
 _WORDING = {code: (sentence, "") for code, sentence in VISIBLE.items()} | HIDDEN | OTHER
 
 
@@ -61,12 +65,16 @@ class Reason(NamedTuple):
     evidence: Json
 
     @property
+    def _wording(self) -> tuple[str, str]:
+        return _UNLISTED if self.code == "not_disclosed" and "scope" in self.evidence else _WORDING[self.code]
+
+    @property
     def text(self) -> str:
-        return _WORDING[self.code][0].format_map(defaultdict(str, self.evidence))
+        return self._wording[0].format_map(defaultdict(str, self.evidence))
 
     @property
     def remedy(self) -> str:
-        return _WORDING[self.code][1]
+        return self._wording[1]
 
     def as_json(self) -> Json:
         return {"code": self.code, "text": self.text, "evidence": self.evidence, "remedy": self.remedy}

@@ -204,6 +204,8 @@ def recheck(world: World, agent_name: str, key: str, frozen: Manifest, now: floa
     upstream = key.partition("/")[0]
     if agent is None:
         return because("not_granted", agent=agent_name)
+    if tool is None and key.startswith("dynamic/session:"):
+        return because("expired")
     if tool is None:
         offered = upstream in world.upstreams or upstream in BUILTIN_GROUPS
         return because("manifest_changed" if offered else "binding_changed")

@@ -3,6 +3,7 @@ import djclick as click
 from console.management.home import at_home
 from tooling import pauses
 from tooling.configuration import COMMAND_LINE
+from tooling.telemetry import tallies
 
 
 @click.command()
@@ -13,6 +14,7 @@ from tooling.configuration import COMMAND_LINE
 def command(kind: str, name: str, note: str) -> None:
     """Pause an agent, a tool or an upstream by NAME, or else all writes."""
     cancelled = pauses.pause(kind, name, COMMAND_LINE, note)
+    tallies.save()  # It may have ended calls, which count.
     click.echo(
         f"Paused {f'the {kind} {name}' if kind != 'writes' else 'all writes'}. Waiting calls cancelled: {cancelled}."
     )
