@@ -2,9 +2,11 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 POSTGRES = os.environ.get("TOOLCRIB_TEST_POSTGRES", "")
@@ -34,3 +36,17 @@ def ask(hand, expression):
     answer = json.loads(hand.stdout.readline())
     assert "error" not in answer, answer["error"]
     return answer["value"]
+
+
+def dump(env):
+    """Every row of a home's database, as text."""
+    if url := env.get("TOOLCRIB_DATABASE_URL"):
+        import psycopg
+
+        connection, tables = psycopg.connect(url), "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"
+    else:
+        connection = sqlite3.connect(Path(env["TOOLCRIB_HOME"]) / "toolcrib.sqlite3")
+        tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
+    with closing(connection):
+        names = [name for (name,) in connection.execute(tables)]
+        return repr([connection.execute(f'SELECT * FROM "{name}"').fetchall() for name in names])

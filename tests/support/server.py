@@ -22,6 +22,7 @@ from tests.support import databases
 from tests.support.warm import Forked
 
 ROOT = Path(__file__).parents[2]
+PYTHON_TOOLS = {"module": str(ROOT / "tests/support/python_tools.py")}
 ERAS = {"modern": "2026-07-28", "handshake": "legacy"}
 
 
@@ -49,6 +50,14 @@ def in_thread(coroutine):
 def stdio_upstream(*flags, **settings):
     """An [upstreams] entry for the fixture server."""
     return {"command": sys.executable, "args": [str(ROOT / "tests/support/upstream.py"), *map(str, flags)], **settings}
+
+
+def lines(path):
+    return Path(path).read_text().splitlines() if Path(path).exists() else []
+
+
+def ending(receipt):
+    return receipt["state"], receipt["error"] and receipt["error"]["code"]
 
 
 def text(result):
@@ -117,10 +126,10 @@ class Toolcrib:
         until(lambda: self.is_ready(self.process, self.url), 90)
         return self
 
-    def is_ready(self, process, url):
+    def is_ready(self, process, url, path="/readyz"):
         assert process.poll() is None, self.log
         try:
-            return self.http.get(f"{url}/readyz").status_code == 200
+            return self.http.get(url + path).status_code == 200
         except httpx2.TransportError:
             return False
 
@@ -131,6 +140,10 @@ class Toolcrib:
                 self.process.wait(40)
             finally:
                 self.process.kill()
+
+    def restart(self, how=signal.SIGTERM):
+        self.stop(how)
+        self.start()
 
     def run(self, *words, check=True, **options):
         """Run a `toolcrib` command."""
