@@ -32,18 +32,22 @@ def wrap(data_key: bytes, secret_key: str) -> bytes:
     return _encrypt(_wrapping_key(secret_key), data_key, "data key")
 
 
+def unwrap(stored: bytes | memoryview) -> bytes:
+    try:
+        return _decrypt(_wrapping_key(settings.SECRET_KEY), stored, "data key")
+    except InvalidTag:
+        fix = "Set TOOLCRIB_SECRET_KEY to it, or restore secret.key."
+        if (settings.HOME / "secret.key.new").exists():
+            fix = "A rotation was cut short: rename secret.key.new in the home to secret.key."
+        raise Problem(f"This database was made with another secret key. {fix}") from None
+
+
 @functools.cache
 def data_key() -> bytes:
     """Made on first use. A process calls this as it starts, so that later uses need no database."""
     new = os.urandom(32)
     made = {"data_key": wrap(new, settings.SECRET_KEY), "chain_head": _stamp(_derive(new, "chain head"), b"")}
-    stored = Installation.objects.get_or_create(pk=1, defaults=made)[0].data_key
-    try:
-        return _decrypt(_wrapping_key(settings.SECRET_KEY), stored, "data key")
-    except InvalidTag:
-        raise Problem(
-            "This database was made with another secret key. Set TOOLCRIB_SECRET_KEY to it, or restore secret.key."
-        ) from None
+    return unwrap(Installation.objects.get_or_create(pk=1, defaults=made)[0].data_key)
 
 
 def _derive(key: bytes, purpose: str) -> bytes:

@@ -1,1 +1,139 @@
-def seal() -> None: ...
+"""Seal events into a signed hash chain, in batches, away from the call path. Any process may seal at any time."""
+
+import functools
+import itertools
+import logging
+import time
+from typing import NamedTuple
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from django.db import connection, transaction
+from django.utils import timezone
+
+from tooling import runtime, vault
+from tooling.core import chain
+from tooling.core.jsontext import Json
+from tooling.ledger import sql, stored
+from tooling.models import Event, Installation, Seal
+
+log = logging.getLogger(__name__)
+BATCH = 2048
+WRITER_WAIT_SECONDS = 1
+FAULTS_KEPT = 20
+
+EVENTS = stored.Table(Event, "id", *chain.Content._fields, "data", "stamp", unparsed="data")
+SEALS = stored.Table(Seal, "number", "last", "statement", "signature", "pruned", "pruned_signature", "leaves")
+_HEADS = stored.Table(Seal, "number", "last", "statement")
+_LAST_SEALED = "COALESCE((SELECT last FROM tooling_seal ORDER BY number DESC LIMIT 1), 0)"
+
+
+class Head(NamedTuple):
+    """The newest seal."""
+
+    number: int = 0
+    last: int = 0
+    hash: str = ""
+
+    @property
+    def stamp(self) -> str:
+        return vault.stamp("chain head", self.hash.encode())
+
+
+def head() -> Head:
+    for row in _HEADS.rows("ORDER BY t.number DESC LIMIT 1"):
+        return Head(row["number"], row["last"], chain.digest(row["statement"]))
+    return Head()
+
+
+@functools.cache
+def key() -> Ed25519PrivateKey:
+    return Ed25519PrivateKey.from_private_bytes(vault.key_for("seal"))
+
+
+def lag() -> float:
+    """The age in seconds of the oldest event that is not sealed."""
+    oldest = f"SELECT id, at FROM tooling_event WHERE id > {_LAST_SEALED} ORDER BY id LIMIT 1"
+    return next((max((timezone.now() - event.at).total_seconds(), 0.0) for event in Event.objects.raw(oldest)), 0.0)
+
+
+def seal() -> None:
+    """Seal the events that are committed by now."""
+    goal = sql.rows(f"SELECT MAX(id) FROM tooling_event WHERE id > {_LAST_SEALED}")[0][0]
+    while goal and (previous := head()).last < goal and (events := _settled(previous.last)):
+        _append(previous, events)
+
+
+def _settled(after: int) -> list[Json]:
+    """The next events, among which no other can yet appear."""
+    events = EVENTS.rows(f"WHERE t.id > %s ORDER BY t.id LIMIT {BATCH}", after)
+    if connection.vendor == "sqlite" or not events or events[-1]["id"] == after + len(events):
+        return events
+    # On PostgreSQL a missing id was either rolled back, or is in a transaction that is still open.
+    if _outwait_writers():
+        return EVENTS.rows(f"WHERE t.id > %s AND t.id <= %s ORDER BY t.id LIMIT {BATCH}", after, events[-1]["id"])
+    return [event for id, event in enumerate(events, after + 1) if event["id"] == id]
+
+
+def _outwait_writers() -> bool:
+    """A transaction holds this lock from before it draws an id until it ends. Looking at locks blocks nobody."""
+    writing = (
+        "SELECT virtualtransaction FROM pg_locks WHERE relation = 'tooling_event'::regclass"
+        " AND mode = 'RowExclusiveLock' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+    )
+    writers, give_up = set(sql.rows(writing)), time.monotonic() + WRITER_WAIT_SECONDS
+    while writers and time.monotonic() < give_up:
+        time.sleep(0.01)
+        writers &= set(sql.rows(writing))
+    return not writers
+
+
+def text(event: Json) -> bytes:
+    return chain.event_text([event[name] for name in chain.Content._fields], event["data"].encode())
+
+
+def forgeries(events: list[Json], texts: list[bytes]) -> list[str]:
+    forged = (e["id"] for e, text in zip(events, texts, strict=True) if e["stamp"] != vault.stamp("event", text))
+    return [f"{chain.named('Event', *span)}: edited or inserted before sealing." for span in chain.spans(forged)]
+
+
+def deletions(ids: list[int]) -> list[str]:
+    """Only SQLite numbers events without gaps."""
+    gaps = [(a + 1, b - 1) for a, b in itertools.pairwise(ids) if b > a + 1 and connection.vendor == "sqlite"]
+    return [f"{chain.named('Event', *gap)}: deleted before sealing." for gap in gaps]
+
+
+def cut(newest: Head, stamp: str) -> list[str]:
+    if stamp == newest.stamp:
+        return []
+    return [f"Seal {newest.number}: not the newest that was made. It was edited, or later seals were dropped."]
+
+
+def lock() -> str:
+    """Put this transaction in line with others that write seals. Gives the stamp of the chain's head."""
+    return Installation.objects.select_for_update().values_list("chain_head", flat=True).get()
+
+
+def _append(previous: Head, events: list[Json]) -> None:
+    ids, texts = [event["id"] for event in events], [text(event) for event in events]
+    leaves = [chain.leaf(event["id"], event["stamp"], text) for event, text in zip(events, texts, strict=True)]
+    # Tampering that came first goes into the seal, which would otherwise make it look sound.
+    faults, root = (forgeries(events, texts) + deletions([previous.last, *ids]))[:FAULTS_KEPT], chain.root(leaves)
+    with transaction.atomic():
+        stamp = lock()
+        if head() != previous:
+            return
+        statement: Json = {
+            "number": previous.number + 1,
+            "at": chain.moment(timezone.now()),
+            "previous": previous.hash,
+            "events": chain.spans(ids),
+            "root": root,
+            "faults": cut(previous, stamp) + faults,
+        }
+        new = Head(statement["number"], ids[-1], chain.digest(statement))
+        signed = {"statement": statement, "signature": chain.sign(key(), "seal", new.hash)}
+        sql.insert(Seal, {"number": new.number, "last": new.last, "leaves": b"".join(leaves), **signed})
+        runtime.fault_point("in_seal")
+        sql.update(Installation, {"chain_head": new.stamp}, id=1)
+    for fault in statement["faults"]:
+        log.error("The ledger was tampered with. %s", fault)

@@ -23,10 +23,11 @@ def _flag(text: str) -> bool:
     return {"1": True, "true": True, "0": False, "false": False}[text]
 
 
-_READERS: dict[type, Callable[[str], Any]] = {
+_READERS: dict[type, Callable[[Any], Any]] = {
     models.DateTimeField: _moment,
     models.BooleanField: _flag,
     models.IntegerField: int,
+    models.FloatField: lambda value: value if isinstance(value, float) else repr(value),
     JsonText: jsontext.loads,
 }
 

@@ -1,0 +1,80 @@
+import io
+import re
+import sys
+from datetime import UTC, datetime
+
+import djclick as click
+from tqdm import tqdm
+
+from console.management.home import at_home
+from console.management.verifying import counted, show, verify_database
+from tooling import retention
+from tooling.configuration import COMMAND_LINE
+from tooling.core import verification
+from tooling.core.errors import Problem
+from tooling.ledger import exports
+
+
+@click.group()
+def command() -> None:
+    """Verify, export and prune the ledger."""
+
+
+def _hash(context: object, parameter: object, text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"[0-9a-fA-F]{32}", text.strip()):
+        raise click.BadParameter("It must be the 32 hexadecimal digits that `toolcrib ledger verify` printed.")
+    return text and text.strip().lower()
+
+
+def _moment(context: object, parameter: object, text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip())
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        doubt = "is ambiguous" if re.fullmatch(r"\d\d?[-/.]\d\d?[-/.]\d+", text.strip()) else "is not an ISO 8601 date"
+        raise click.BadParameter(
+            f"{text!r} {doubt}. Write year-month-day, as in 2026-01-31 or 2026-01-31T18:00+01:00."
+        ) from None
+
+
+@command.command()
+@click.argument("file", type=click.File("rb"), required=False)
+@click.option("--key", metavar="FINGERPRINT", callback=_hash, help="Fail unless this key signed it.")
+@click.option("--seal", metavar="HASH", callback=_hash, help="Fail unless it holds this seal, noted earlier.")
+def verify(file: io.BufferedReader | None, key: str | None, seal: str | None) -> None:
+    """Check the database for tampering. With FILE, check that export or evidence instead, offline."""
+    if file is None:
+        at_home(verify_database)(key, seal)
+        return
+    try:
+        report = verification.verify_file(file, key, seal)
+    except (Problem, UnicodeError) as problem:
+        raise click.ClickException(f"{file.name}: {problem}") from None
+    show(report, "" if key else "Anyone can sign a file. Compare this key with the gateway's, or pin it with --key.")
+
+
+@command.command()
+@at_home
+def export() -> None:
+    """Print the whole ledger as signed JSON Lines."""
+    records = exports.ledger()
+    sys.stdout.buffer.writelines(exports.signed(records if sys.stdout.isatty() else counted(records)))
+    sys.stdout.buffer.flush()
+
+
+@command.command()
+@click.option("--before", required=True, metavar="DATE", callback=_moment, help="ISO 8601; UTC unless it has a zone.")
+@click.option("--dry-run", is_flag=True, help="Print what would go, and change nothing.")
+@at_home
+def prune(before: datetime, dry_run: bool) -> None:
+    """Remove the receipts and sessions that ended before DATE. Open and unknown receipts stay."""
+    pruned = retention.due(before)
+    if not dry_run:
+        with tqdm(total=pruned.total, unit=" rows", disable=None, leave=False) as bar:
+            pruned = retention.prune(before, COMMAND_LINE, bar.update)
+    click.echo(
+        f"{'Dry run: would prune' if dry_run else 'Pruned'} {pruned.receipts:,} receipt{'s' * (pruned.receipts != 1)}"
+        f" and {pruned.sessions:,} session{'s' * (pruned.sessions != 1)} that ended before {before.isoformat(' ')}."
+    )
+    if pruned.kept:
+        raise Problem(f"Kept {pruned.kept:,} more that disagree with the chain. Run `toolcrib ledger verify`.")

@@ -1,0 +1,21 @@
+from collections import Counter
+from dataclasses import dataclass, field
+
+FAULTS_KEPT = 100
+
+
+@dataclass
+class Report:
+    key: str = ""  # its fingerprint
+    session: str | None = None  # of an evidence file
+    exported_at: str = ""
+    newest_seal: tuple[int, str] | None = None  # its number and hash
+    counts: Counter[str] = field(default_factory=Counter)  # records by type, and "unsealed" events
+    faults: list[str] = field(default_factory=list)  # the first of them
+    fault_count: int = 0
+
+    def fault(self, text: str) -> None:
+        self.fault_count += 1
+        if len(self.faults) < FAULTS_KEPT:
+            # It may quote what an intruder wrote, and goes to a terminal.
+            self.faults.append("".join(letter if letter.isprintable() else "?" for letter in text[:500]))

@@ -1,0 +1,109 @@
+"""Check that seals form one chain, and that the events after each seal are the ones it covers."""
+
+import base64
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from tooling.core import chain, jsontext
+from tooling.core.jsontext import Json
+from tooling.core.verification.report import Report
+
+
+def _leaf(event: Json) -> bytes:
+    text = chain.event_text([event[name] for name in chain.Content._fields], jsontext.encode(event["data"]))
+    return chain.leaf(event["id"], event["stamp"], text)
+
+
+class Seals:
+    """A whole ledger has every seal, with its leaves. Evidence has some seals, and a proof for each event."""
+
+    def __init__(self, report: Report, key: Ed25519PublicKey, wanted: str | None) -> None:
+        self._report, self._key, self._whole = report, key, report.session is None
+        self._wanted = wanted  # the hash of a seal that must be met
+        self._next: list[object] | None = [1, ""]  # the number and `previous` that the next seal must have
+        self._statement: Json | None = {"events": []}  # None after a broken seal, by which nothing can be judged
+        self._last = 0
+        self._unmet: dict[int, bytes] = {}
+        self._previous_id: int | None = None
+        self._beyond: list[int] = []  # the first and last of the events past the seal
+
+    def seal(self, record: Json) -> None:
+        self._close()
+        if self._beyond:
+            self._report.fault(f"{chain.named('Event', *self._beyond)}: in no seal, though later events are sealed.")
+        self._report.counts["unsealed"], self._beyond = 0, []
+        statement, hash = record["statement"], chain.digest(record["statement"])
+        expected, self._next, self._statement = self._next, None, None
+        if not chain.is_signed(self._key, record["signature"], "seal", hash):
+            self._report.fault(f"Seal {record['number']}: edited or forged. Its signature does not match.")
+            return
+        number = statement["number"]
+        self._statement, self._last, self._next = statement, statement["events"][-1][1], [number + 1, hash]
+        self._report.newest_seal = number, hash
+        if self._wanted in (hash, statement["previous"]):
+            self._wanted = None
+        if record["number"] != number:
+            self._report.fault(f"Seal {number}: its number was edited.")
+        if self._whole:
+            for fault in statement["faults"]:
+                self._report.fault(f"{fault} (Found as seal {number} was made.)")
+            pruned = self._pruned(record, hash)
+            self._follow(expected, pruned.get("link") or [number, statement["previous"]])
+            self._expect(statement, base64.b64decode(record["leaves"]), set(chain.members(pruned.get("events", []))))
+
+    def _pruned(self, record: Json, hash: str) -> Json:
+        pruned = record.get("pruned")
+        if pruned is None or chain.is_signed(self._key, record["pruned_signature"], "pruned", hash, pruned):
+            return pruned or {}
+        self._report.fault(f"Seal {record['number']}: its list of pruned events was edited or forged.")
+        return {}
+
+    def _follow(self, expected: list[object] | None, link: list[int]) -> None:
+        if expected is None or expected == link:
+            return
+        if isinstance(expected[0], int) and expected[0] < link[0]:
+            self._report.fault(f"{chain.named('Seal', expected[0], link[0] - 1)}: dropped.")
+        else:
+            self._report.fault(f"Seal {link[0]}: does not follow the seal before it.")
+
+    def _expect(self, statement: Json, packed: bytes, pruned: set[int]) -> None:
+        ids, leaves = list(chain.members(statement["events"])), chain.split(packed)
+        if len(leaves) == len(ids) and chain.root(leaves) == statement["root"]:
+            self._unmet = {id: leaf for id, leaf in zip(ids, leaves, strict=True) if id not in pruned}
+        else:
+            self._report.fault(f"Seal {statement['number']}: its leaves were edited.")
+            self._statement = None
+
+    def event(self, event: Json) -> None:
+        id, previous, self._previous_id = event["id"], self._previous_id, event["id"]
+        name = f"Event {id} ({event['kind']})"
+        if previous is not None and id <= previous:
+            self._unmet.pop(id, None)
+            self._report.fault(f"{name}: repeated or out of order. It comes after event {previous}.")
+        elif self._statement is None:
+            return
+        elif id > self._last:
+            self._report.counts["unsealed"] += 1
+            self._beyond = [self._beyond[0] if self._beyond else id, id]
+        elif (intact := self._is_intact(self._statement, event)) is None:
+            self._report.fault(f"{name}: inserted, or its seal was dropped. No seal covers it.")
+        elif not intact:
+            self._report.fault(f"{name}: edited, or swapped with another. It does not match its seal.")
+
+    def _is_intact(self, statement: Json, event: Json) -> bool | None:
+        """None if the seal does not cover it."""
+        if self._whole:
+            leaf = self._unmet.pop(event["id"], None)
+            return None if leaf is None else leaf == _leaf(event)
+        place = chain.place(statement["events"], event["id"])
+        return None if place is None else chain.proven_root(_leaf(event), place, event["proof"]) == statement["root"]
+
+    def _close(self) -> None:
+        for span in chain.spans(self._unmet):
+            self._report.fault(f"{chain.named('Event', *span)}: deleted.")
+        self._unmet = {}
+
+    def finish(self) -> None:
+        self._close()
+        if self._wanted:
+            self._report.fault(f"The seal {self._wanted} is not here: the ledger was rolled back or written anew.")
