@@ -148,6 +148,15 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="Letter",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("topic", models.TextField()),
+                ("body", models.BinaryField()),
+                ("expires", models.FloatField()),
+            ],
+        ),
+        migrations.CreateModel(
             name="Manifest",
             fields=[
                 ("id", models.TextField(primary_key=True, serialize=False)),

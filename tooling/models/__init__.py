@@ -4,6 +4,7 @@ from tooling.models.config import ENTRIES, Agent, Check, Entry, Group, Notice, R
 from tooling.models.dynamic import DynamicChange
 from tooling.models.installation import Installation, Pause, Process
 from tooling.models.ledger import Event, LargeResult, Payload, RateUse, Receipt
+from tooling.models.letters import Letter
 from tooling.models.people import Credential, Person
 from tooling.models.registry import Flip, Manifest, Tool, Verdict
 from tooling.models.rollups import Rollup, RollupMark
@@ -26,6 +27,7 @@ __all__ = [
     "Group",
     "Installation",
     "LargeResult",
+    "Letter",
     "Manifest",
     "Notice",
     "Pause",

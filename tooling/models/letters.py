@@ -1,0 +1,9 @@
+from django.db import models
+
+
+class Letter(models.Model):
+    """A message on its way to another process: see `tooling.post`. It lasts a minute at most."""
+
+    topic = models.TextField()
+    body = models.BinaryField()  # encrypted
+    expires = models.FloatField()
