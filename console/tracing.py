@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
 
@@ -15,7 +15,7 @@ from tooling.telemetry import spans
 
 # The SDK is imported where it is used, so that an installation with no collector does not pay for it.
 if TYPE_CHECKING:
-    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
 
 SHUTDOWN_SECONDS = 2  # how long the last spans may hold up our exit
@@ -26,7 +26,7 @@ def otlp_setting(name: str) -> str:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
-def wanted() -> list[importlib.metadata.EntryPoint]:
+def _wanted() -> list[importlib.metadata.EntryPoint]:
     """The exporters that the variables ask for. With none of them set there is none."""
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return []
@@ -47,34 +47,52 @@ def _installed(name: str) -> importlib.metadata.EntryPoint:
     raise Problem(f"OTEL_TRACES_EXPORTER names {name}, which is not installed. Use otlp, console or none.")
 
 
-def exporters() -> list["SpanExporter"]:
-    try:
-        return [entry.load()() for entry in wanted()]
-    except (ValueError, OSError) as error:
-        raise Problem(f"An OTEL_EXPORTER_* variable cannot be used: {error}") from None
-
-
-def resource() -> "Resource":
+def _provider() -> tuple["TracerProvider", list["SpanExporter"]]:
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider
 
     ours = {
         "service.name": "toolcrib",
         "service.version": importlib.metadata.version("toolcrib"),
         "service.instance.id": runtime.PROCESS,
     }
-    return Resource.create({**ours, **OTELResourceDetector().detect().attributes})
+    try:
+        resource = Resource.create({**ours, **OTELResourceDetector().detect().attributes})
+        return TracerProvider(resource=resource, shutdown_on_exit=False), [entry.load()() for entry in _wanted()]
+    except (ValueError, OSError) as error:
+        raise Problem(f"An OTEL_* variable cannot be used: {error}") from None
+
+
+def check() -> None:
+    """Raise what would stop a process from starting."""
+    if _wanted():
+        for exporter in _provider()[1]:
+            exporter.shutdown()
+
+
+def send_one() -> bool | None:
+    """Whether each exporter took a span just now. None if there is no exporter."""
+    if not _wanted():
+        return None
+    from opentelemetry.sdk.trace.export import SpanExportResult
+    from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+    provider, exporters = _provider()
+    provider.sampler = ALWAYS_ON
+    span: Any = provider.get_tracer("toolcrib").start_span(spans.DOCTOR)
+    span.end()
+    return all(exporter.export([span]) == SpanExportResult.SUCCESS for exporter in exporters)
 
 
 @contextmanager
 def exporting() -> Iterator[None]:
-    if not (chosen := exporters()):
+    if not _wanted():
         yield
         return
-    from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
-    for exporter in chosen:
+    provider, exporters = _provider()
+    for exporter in exporters:
         provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)  # A Python tool's own spans then join its call's.
     spans.tracer = provider.get_tracer("toolcrib")

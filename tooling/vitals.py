@@ -57,7 +57,7 @@ def _gauges() -> dict[Metric, dict[Labels, float]]:
         metrics.sessions_drifted: _drifted_sessions(),
         metrics.tools_quarantined: sum(tool.quarantined for tool in world.tools.values()),
         metrics.sealing_lag: sealing.lag(),
-        metrics.queue_depth: Receipt.objects.filter(state__in=("queued", "running"), due_at__lte=now).count(),
+        metrics.queue_depth: queue_depth(),
         metrics.processes: live_processes(),
         metrics.stored_bytes: stored_bytes(),
         metrics.free_bytes: free_bytes(),
@@ -68,6 +68,10 @@ def _gauges() -> dict[Metric, dict[Labels, float]]:
         metrics.check_passing: {(check,): verdict.ok for check, verdict in verdicts},
         **{metric: {(): value} for metric, value in single.items()},
     }
+
+
+def queue_depth() -> int:
+    return Receipt.objects.filter(state__in=("queued", "running"), due_at__lte=timezone.now()).count()
 
 
 def live_processes() -> int:

@@ -24,7 +24,7 @@ from tooling.models import Receipt
 
 Scope = AbstractContextManager[Span]
 CONTENT_CHARACTERS = 8192
-CATALOG = "catalog.resolve"
+CATALOG, DOCTOR = "catalog.resolve", "toolcrib.doctor"
 
 tracer: trace.Tracer | None = None  # set while spans are exported
 unobserved = ContextVar("unobserved", default=False)  # True while a scrape is at work, which must not measure itself.

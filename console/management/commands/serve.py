@@ -1,4 +1,6 @@
+import errno
 import os
+import socket
 from pathlib import Path
 
 import djclick as click
@@ -6,35 +8,34 @@ import uvicorn
 from django import db
 from django.conf import settings
 
+from console import tracing
 from console.management.home import at_home
 from console.management.reports import show
 from tooling import configuration, people, registry
-from tooling.core.errors import Conflict
+from tooling.core.errors import Conflict, Problem
 from tooling.models import Person
+
+EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 @click.command()
-@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", default=8000, show_default=True, type=click.IntRange(1, 65535))
 @click.option("--workers", default=1, show_default=True, type=click.IntRange(1), help="Web processes.")
 @click.option("--config", type=Path, help="Apply this file first.")
 @at_home
 def command(host: str, port: int, workers: int, config: Path | None) -> None:
     """Run the gateway and the console."""
-    if not os.environ.get("TOOLCRIB_PUBLIC_URL"):
-        named = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        settings.PUBLIC_URL = os.environ["TOOLCRIB_LISTEN_URL"] = f"http://{named}:{port}"
-        settings.ALLOWED_HOSTS.append(named)
+    # Whatever would stop the server must do so before the first password is made, which is shown only once.
+    _try_port(host, port)
+    tracing.check()
     registry.install_builtins()
     if config:
         show(configuration.apply_file(config))
+    if not os.environ.get("TOOLCRIB_PUBLIC_URL"):
+        _name_ourselves(host, port)
     click.echo(f"Console: {settings.PUBLIC_URL}\nMCP:     {settings.PUBLIC_URL}/mcp")
-    if not Person.objects.filter(role="admin").exists():
-        try:
-            password = people.add("admin", "admin", configuration.COMMAND_LINE)
-            click.echo(f"Log in as admin with the password {password}")
-        except Conflict:
-            click.echo("To add an admin, run: toolcrib user add NAME --role admin")
+    _add_first_admin()
     db.connection.close()
     uvicorn.run(
         "console.asgi:application",
@@ -47,4 +48,34 @@ def command(host: str, port: int, workers: int, config: Path | None) -> None:
         access_log=False,
         server_header=False,
         timeout_keep_alive=75,
+        timeout_worker_healthcheck=60,  # uvicorn kills a process that is slower to answer, along with its calls.
     )
+
+
+def _try_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise Problem(f"Port {port} is already in use. Stop what uses it, or choose another with --port.") from None
+        remedy = (
+            "Choose a --port above 1023" if error.errno == errno.EACCES else "Give --host an address of this machine"
+        )
+        raise Problem(f"Toolcrib cannot listen on port {port} of {host}. {remedy}.") from None
+
+
+def _name_ourselves(host: str, port: int) -> None:
+    named = "127.0.0.1" if host in EVERY_ADDRESS else f"[{host}]" if ":" in host else host
+    settings.PUBLIC_URL = os.environ["TOOLCRIB_LISTEN_URL"] = f"http://{named}:{port}"
+    settings.ALLOWED_HOSTS.append(named)
+    if host in EVERY_ADDRESS:
+        click.echo("To be reached by any other name than localhost, set TOOLCRIB_PUBLIC_URL to the address in use.")
+
+
+def _add_first_admin() -> None:
+    if not Person.objects.filter(role="admin").exists():
+        try:
+            password = people.add("admin", "admin", configuration.COMMAND_LINE)
+            click.echo(f"Log in as admin with the password {password}")
+        except Conflict:
+            click.echo("To add an admin, run: toolcrib user add NAME --role admin")
