@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from tooling import hints, registry, runtime, secrets, upstreams, worlds
 from tooling.core import jsontext
-from tooling.core.errors import Failure, NotFound, SignInNeeded
+from tooling.core.errors import Failure, NotFound
 from tooling.core.specs import CheckSpec, UpstreamSpec
 from tooling.core.world import World, route_digest, upstream_check
 from tooling.ledger import events, writer
@@ -117,8 +117,6 @@ async def _error(world: World, check: str, spec: CheckSpec | UpstreamSpec) -> st
                 await probes.function(tool.check_fn)
     except TimeoutError:
         return f"No answer came within {timeout:g} seconds."
-    except SignInNeeded as error:
-        return f"Sign-in needed. {error}"
     except Failure as error:
         return str(error)
     except Exception as error:

@@ -11,6 +11,7 @@ from django import db
 from tooling import (
     checks,
     dispatch,
+    errands,
     hints,
     keys,
     processes,
@@ -56,6 +57,7 @@ async def serving() -> AsyncIterator[None]:
         for seconds, duty in (
             (0.1, watches.receipts.poll),
             (0.05, _take_handed_over),
+            (0.05, errands.collect),
             (0.5, _follow_world),
             (1, watches.sessions.poll),
             (1, upstreams.close_unused),
