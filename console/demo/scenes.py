@@ -1,0 +1,155 @@
+"""What the demo's agents and its scripted admin do. They reach the gateway only over HTTP."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import mcp
+from mcp.client.streamable_http import streamable_http_client
+
+from tooling.core.jsontext import Json
+
+CUSTOMERS = {"c-17": (1001, 1002), "c-23": (1003, 1004), "c-42": (1005, 1006)}
+SCRIPT = """\
+totals = {}
+for customer in ["c-17", "c-23", "c-42"]:
+    orders = call_tool("desk_find_orders", {"customer": customer})["orders"]
+    totals[customer] = sum(order["total"] for order in orders)
+totals
+"""
+DEFINITION = {
+    "name": "restocking_fee",
+    "description": "Work out the fee for taking an item back.",
+    "input_schema": {
+        "type": "object",
+        "properties": {"total": {"type": "number"}, "days": {"type": "integer"}},
+        "required": ["total", "days"],
+    },
+    "output_schema": {"type": "object", "properties": {"fee": {"type": "number"}}, "required": ["fee"]},
+    "source": (
+        "import math\n\n\n"
+        "def execute(args):\n"
+        '    weeks = max(math.ceil((args["days"] - 14) / 7), 0)\n'
+        '    return {"fee": round(args["total"] * min(0.05 * weeks, 0.25), 2)}\n'
+    ),
+    "sample_arguments": {"total": 240, "days": 30},
+}
+
+
+class Stage:
+    def __init__(self, url: str, home: Path, credentials: dict[str, str]) -> None:
+        self.url, self.home, self.credentials = url, home, credentials
+        self.http = httpx2.AsyncClient(timeout=60, trust_env=False)
+
+    async def post(self, by: str, path: str, **body: Any) -> Json:
+        headers = {"Authorization": f"Bearer {self.credentials[by]}"}
+        response = await self.http.post(f"{self.url}/api/v1{path}", json=body, headers=headers)
+        return dict(response.raise_for_status().json())
+
+    async def open(self, agent: str, label: str, **body: Any) -> "Conversation":
+        return Conversation(self, agent, (await self.post(agent, "/sessions", label=label, **body))["id"])
+
+    @contextlib.asynccontextmanager
+    async def over_mcp(self, label: str, user: str, mode: Any = "auto") -> AsyncIterator[mcp.Client]:
+        key = self.credentials["support"]
+        headers = {"Authorization": f"Bearer {key}", "Toolcrib-Session": label, "Toolcrib-User": user}
+        async with httpx2.AsyncClient(headers=headers, timeout=60, trust_env=False) as http:
+            async with mcp.Client(streamable_http_client(f"{self.url}/mcp", http_client=http), mode=mode) as client:
+                await client.list_tools()
+                yield client
+
+
+class Conversation:
+    def __init__(self, stage: Stage, agent: str, id: str) -> None:
+        self.stage, self.agent, self.id = stage, agent, id
+
+    async def post(self, route: str, **body: Any) -> Json:
+        return await self.stage.post(self.agent, f"/sessions/{self.id}/{route}", **body)
+
+    async def call(self, tool: str, /, wait: float = 30, **arguments: Any) -> Json:
+        return await self.post("calls", tool=tool, arguments=arguments, wait=wait)
+
+
+async def everyday_work(stage: Stage) -> None:
+    for number, (customer, orders) in enumerate(CUSTOMERS.items()):
+        async with stage.over_mcp(f"chat {101 + number}", customer, "legacy" if number == 1 else "auto") as client:
+            await client.call_tool("desk_get_customer", {"customer": customer})
+            await client.call_tool("desk_find_orders", {"customer": customer})
+            for order in orders:
+                found = await client.call_tool("desk_get_order", {"order": order})
+                await client.call_tool("warehouse_stock", {"item": found.structured_content["item"]})
+            await client.call_tool("desk_add_note", {"order": orders[0], "note": "The box came dented."})
+            await client.call_tool("desk_refund", {"order": orders[0], "amount": 5, "reason": "Dented box"})
+
+
+async def mistakes(stage: Stage) -> None:
+    async with stage.over_mcp("chat 104", "c-42") as client:
+        await client.call_tool("desk_get_order", {"order": "the saw"})
+        await client.call_tool("desk_get_order", {"order": 9999})
+        await client.call_tool("desk_erase_customer", {"customer": "c-42"})
+
+
+async def approvals(stage: Stage) -> None:
+    chat = await stage.open("support", "chat 105", user="c-23")
+    asked = await chat.call("desk_refund", wait=0, order=1004, amount=620, reason="Customer changed their mind")
+    await stage.post("script", f"/receipts/{asked['id']}/deny", note="It is past 30 days. Offer a part refund.")
+    asked = await chat.call("desk_refund", wait=0, order=1004, amount=200, reason="Goodwill, in place of a return")
+    await asyncio.sleep(0.3)
+    await stage.post("script", f"/receipts/{asked['id']}/approve", arguments=asked["arguments"] | {"amount": 150})
+    waiting = await stage.open("support", "chat 106", user="c-42")
+    await waiting.call("desk_get_order", order=1006)
+    await waiting.call("desk_refund", wait=0, order=1006, amount=410, reason="The blade guard arrived cracked")
+
+
+async def disclosure(stage: Stage) -> Conversation:
+    ticket = await stage.open("triage", "ticket 2207", user="c-17")
+    await ticket.call("desk_find_orders", customer="c-17")
+    await ticket.post("messages", messages=[{"role": "user", "content": "The vice is bent. I want my money back."}])
+    await ticket.call("search_capabilities", query="how many are on the shelf")
+    await ticket.call("warehouse_stock", item="Bench vice")
+    helper = await stage.open("triage", "ticket 2207, research", parent=ticket.id, groups=["orders"])
+    await helper.call("desk_get_order", order=1002)
+    await ticket.call("desk_refund", wait=0, order=1002, amount=240, reason="The jaw is bent")
+    return ticket
+
+
+async def scripts(stage: Stage) -> None:
+    report = await stage.open("analyst", "weekly report")
+    await report.call("execute_code", code=SCRIPT)
+    await report.call("define_dynamic_tool", wait=0, **DEFINITION)
+
+
+async def a_write_in_doubt(stage: Stage) -> None:
+    chat = await stage.open("support", "chat 107", user="c-23")
+    await chat.call("desk_ship_order", order=1003, carrier="night-freight")
+    await chat.call("desk_ship_order", order=1003, carrier="post")
+    await chat.call("desk_track_parcel", order=1003)
+
+
+async def changes(stage: Stage, ticket: Conversation) -> None:
+    """A check flips and a definition changes, under sessions that are open."""
+    (stage.home / "vpn.up").unlink()
+    await stage.post("script", "/checks/warehouse-vpn/probe")
+    await ticket.call("warehouse_stock", item="Bench vice")
+    (stage.home / "upgraded").touch()
+    await stage.post("script", "/upstreams/desk/sync")
+
+
+async def play(stage: Stage) -> None:
+    for scene in (everyday_work, mistakes, approvals, scripts):
+        await scene(stage)
+    ticket = await disclosure(stage)
+    await a_write_in_doubt(stage)
+    await changes(stage, ticket)
+
+
+async def keep_working(stage: Stage) -> None:
+    """A read now and then, for the charts and the live tail."""
+    watch = await stage.open("support", "order watch")
+    for order in itertools.cycle(itertools.chain(*CUSTOMERS.values())):
+        await asyncio.sleep(10)
+        await watch.call("desk_get_order", order=order)
