@@ -14,7 +14,7 @@ import glob
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from django.db import transaction
 from django.utils import timezone
@@ -25,6 +25,8 @@ from tooling.bindings.job import Job
 from tooling.core import ids, jsontext, lifecycle, redaction, rules, visibility
 from tooling.core.errors import Conflict, Failure, Forbidden, NotFound, Problem
 from tooling.core.jsontext import Json
+from tooling.core.rules import Rule
+from tooling.core.world import Manifest
 from tooling.ledger import events, receipts
 from tooling.ledger.admission import Refusal
 from tooling.models import Grant, Person, Receipt
@@ -59,26 +61,70 @@ def _clean(note: str) -> str:
     return secrets.redactor(worlds.latest()).text(jsontext.storable(note.strip()))
 
 
-def _must_be_held(receipt: Receipt) -> None:
-    if receipt.state == "held" and receipt.due_at and receipt.due_at <= timezone.now():
-        raise Conflict("This request has expired, so nothing was changed.")
+def ending(receipt: Receipt) -> str:
+    """What became of a request that no longer waits, for whoever comes late. Empty while it waits."""
+    if receipt.state == "expired" or (receipt.state == "held" and receipt.due_at and receipt.due_at <= timezone.now()):
+        return "This request has expired."
+    if receipt.state == "held":
+        return ""
     if receipt.state == "denied":
-        raise Conflict(f"{receipt.approver} has already denied this request.")
-    if receipt.state != "held":
-        votes = (receipt.approval or {}).get("votes") if receipt.state not in ("expired", "cancelled") else None
-        by = f"{' and '.join(vote['by'] for vote in votes)} approved it, and it" if votes else "It"
-        raise Conflict(f"This call no longer waits for a decision. {by} is now {receipt.state}.")
+        return f"{receipt.approver} has already denied this request."
+    approval = receipt.approval or {}
+    voters = {vote["by"]: vote["groups"] for vote in approval.get("votes", ())}
+    if voters and not rules.unmet(approval["needs"], voters):
+        return f"{' and '.join(voters)} already approved this request, and its state is now {receipt.state}."
+    return f"This call waits for no decision: its state is {receipt.state}. {receipt.error_message}".strip()
 
 
-def may_decide(receipt: Receipt, person: Person) -> bool:
-    needs = (receipt.approval or {}).get("needs", ())
-    return "approve" in person.rights and any(rules.may_vote(need, person.username, person.groups) for need in needs)
+def _must_be_held(receipt: Receipt, version: int | None = None) -> None:
+    if ended := ending(receipt):
+        raise Conflict(f"{ended} Nothing was changed.")
+    if version not in (None, receipt.version):
+        if edit := receipt.approval.get("edit"):
+            raise Conflict(
+                f"{edit['by']} has edited the arguments. Look at version {receipt.version} and decide again."
+            )
+        raise Conflict("There is no such version of the arguments.")
+
+
+def _is_asked(needs: list[Json], person: Person) -> bool:
+    return any(rules.may_vote(need, person.username, person.groups) for need in needs)
 
 
 def _must_be_asked(needs: list[Json], person: Person) -> None:
-    if needs and not any(rules.may_vote(need, person.username, person.groups) for need in needs):
+    if not _is_asked(needs, person):
         groups = sorted({group for need in needs for group in need["approvers"]})
         raise Forbidden(f"This request is for {' or '.join(groups)} to decide, which {person.username} is not among.")
+
+
+def _has_voted(approval: Json, person: Person) -> bool:
+    return any(vote["by"] == person.username for vote in approval["votes"])
+
+
+def may_decide(receipt: Receipt, person: Person) -> bool:
+    return "approve" in person.rights and _is_asked((receipt.approval or {}).get("needs", []), person)
+
+
+def waits_for(approval: Json, person: Person) -> bool:
+    """Whether a held call still lacks a vote that this person could give."""
+    unmet = rules.unmet(approval["needs"], {vote["by"]: vote["groups"] for vote in approval["votes"]})
+    return "approve" in person.rights and not _has_voted(approval, person) and _is_asked(unmet, person)
+
+
+def choices(receipt: Receipt, person: Person) -> set[str]:
+    """What this person may do with a held call: approve, edit, session, always, deny."""
+    if not may_decide(receipt, person):
+        return {"deny"} if person.role == "admin" else set()
+    manifest, needs = _manifest(receipt), receipt.approval["needs"]
+    voted, as_written = _has_voted(receipt.approval, person), visibility.always_asks(manifest)
+    offered = {
+        "deny": True,
+        "approve": not voted,
+        "edit": not as_written,
+        "session": not voted and _may_waive(needs, manifest, person),
+        "always": "administer" in person.rights and not (as_written or any(need["rule"] for need in needs)),
+    }
+    return {choice for choice, possible in offered.items() if possible}
 
 
 def approve(
@@ -93,109 +139,107 @@ def approve(
     """Vote for the arguments of `version`, or for `arguments`: an edit of the redacted copy."""
     people.require(person, "approve")
     note, shown = _clean(note), find(receipt_id)
-    _must_be_held(shown)
-    job = _job(shown)
-    edit = _edit(job, arguments, person, note) if arguments is not None else {}
+    _must_be_held(shown, version)
+    job, edit = _job(shown), None
+    if arguments is not None:
+        _must_be_asked(shown.approval["needs"], person)
+        edit = _edit(job, arguments, person, note)  # A precheck may be slow, so it runs before the lock is taken.
     with _locked(receipt_id) as receipt:
-        _must_be_held(receipt)
-        if receipt.version != (shown.version if version is None else version) or receipt.version != shown.version:
-            raise Conflict(
-                f"{receipt.approval['edit']['by']} has edited the arguments. Look at them again."
-                if receipt.version > 1
-                else "There is no such version of the arguments."
-            )
-        if refusal := _live_needs(job, receipt, edit):
-            return _move(receipt, "refused", data=refusal.data, **refusal.changes)
-        approval = receipt.approval | edit.pop("approval")
-        _must_be_asked(receipt.approval["needs"] if "version" in edit else approval["needs"], person)
-        if any(vote["by"] == person.username for vote in approval["votes"]):
+        _must_be_held(receipt, shown.version)
+        refusal, rule, asks = _judge_again(job)
+        if refusal and edit:
+            raise Problem(f"The edit is refused, and the request still waits. {refusal.message}")
+        if edit and rule:
+            receipt = _record_edit(receipt, job, edit, rule, asks)
+        needs = _stricter(receipt.approval["needs"], asks)
+        if not edit:
+            _must_be_asked(needs, person)
+        if refusal:
+            return _move(receipt, "refused", actor=person.username, data=refusal.data, **refusal.changes)
+        if _has_voted(receipt.approval, person):
             raise Conflict("You have already approved this request. It waits for other people.")
-        if "version" in edit:
-            data = {"version": edit["version"], "before": receipt.arguments, "after": edit["arguments"], "note": note}
-            true = {"arguments": vault.lock(job.arguments, receipt.id)}
-            receipt = _move(
-                receipt,
-                "held",
-                kind="call.edited",
-                actor=person.username,
-                data=data,
-                payload=true,
-                approval=approval,
-                **edit,
-            )
         if for_session:
-            _grant(job, approval["needs"], person)
-        return _vote(receipt, approval, person, note)
+            _grant(job, needs, person)
+        return _vote(receipt, needs, person, note)
+
+
+def _manifest(receipt: Receipt) -> Manifest:
+    return worlds.manifests([receipt.manifest_id])[receipt.manifest_id]
 
 
 def _job(receipt: Receipt) -> Job:
-    manifest = worlds.manifests([receipt.manifest_id])[receipt.manifest_id]
-    return Job(receipt, manifest, receipts.true_payload(receipt.id, "arguments") or {}, worlds.latest())
+    return Job(receipt, _manifest(receipt), receipts.true_payload(receipt.id, "arguments") or {}, worlds.latest())
 
 
-def _edit(job: Job, edited: Json, person: Person, note: str) -> Json:
-    """Put the edit into the job, checked as a new call would be. Gives what changes on the receipt."""
+def _edit(job: Job, edited: Json, person: Person, note: str) -> Json | None:
+    """Put the edit into the job, checked as a new call would be. Gives what changes in `approval`, if anything does."""
     receipt, before = job.receipt, job.arguments
     if (refusal := gateway.check_arguments(job.manifest, edited)) and refusal.code == "limit_exceeded":
         raise Problem(refusal.message)
-    job.arguments = redaction.restore(edited, receipt.arguments, before)
+    after = job.arguments = redaction.restore(edited, receipt.arguments, before)
     changed = [
-        k
-        for k in before | job.arguments
-        if jsontext.canonical([k in before, before.get(k)])
-        != jsontext.canonical([k in job.arguments, job.arguments.get(k)])
+        key
+        for key in before | after
+        if key not in before or key not in after or jsontext.canonical(before[key]) != jsontext.canonical(after[key])
     ]
     if not changed:
-        return {}
+        return None
     if visibility.always_asks(job.manifest):
         raise Problem("A dynamic tool is approved as its agent wrote it. Deny it with a note instead.")
-    if refusal := gateway.check_arguments(job.manifest, job.arguments):
-        raise Problem(
-            refusal.message.replace("Mend these arguments and call again:", "The edit does not fit the tool's schema:")
-        )
+    if refusal := gateway.check_arguments(job.manifest, after):
+        _, _, problems = refusal.message.partition("\n")
+        raise Problem(f"The edit does not fit the tool's schema:\n{problems}")
+    redactor = secrets.redactor(job.world)
     try:
         evidence = runtime.run(python.precheck(job)) if job.manifest.binding["kind"] == "python" else None
     except Failure as failure:
-        raise Problem(f"The tool refuses the edit: {failure}") from None
-    original = receipt.approval.get("edit", {}).get("original", receipt.arguments)
-    changed = sorted({*changed, *receipt.approval.get("edit", {}).get("changed", ())})
-    record = {
-        "by": person.username,
-        "note": note,
-        "changed": secrets.redactor(job.world).value(changed),
-        "original": original,
-    }
-    return {
-        "version": receipt.version + 1,
-        "arguments": gateway.redacted(job.world, receipt.tool_key, job.arguments),
-        "edited_fingerprint": vault.fingerprint([receipt.tool_key, job.arguments]),
-        "approval": {"edit": record, "votes": [], "evidence": secrets.redactor(job.world).value(evidence)},
-    }
+        raise Problem(f"The tool refuses the edit: {redactor.text(str(failure))}") from None
+    earlier = receipt.approval.get("edit", {"changed": [], "original": receipt.arguments})
+    changed = sorted({*redactor.value(changed), *earlier["changed"]})
+    record = {"by": person.username, "note": note, "changed": changed, "original": earlier["original"]}
+    return {"edit": record, "votes": [], "evidence": redactor.value(evidence)}
 
 
-def _live_needs(job: Job, receipt: Receipt, edit: Json) -> Refusal | None:
-    """Judge the call again, and put what it now needs into `edit`. A refusal that the edit causes rejects the edit."""
-    if reason := visibility.recheck(job.world, receipt.agent, receipt.tool_key, job.manifest, time.time()):
-        return permission.refusal_for(job.world, reason)
-    ruling = permission.judge(job.world, receipt.session, receipt.tool_key, job.manifest, job.arguments)
+def _judge_again(job: Job) -> tuple[Refusal | None, Rule | None, list[Json]]:
+    """With the live world: why the job's arguments may not run, the rule that decides, and the approvals they need."""
+    receipt, world = job.receipt, job.world
+    if reason := visibility.recheck(world, receipt.agent, receipt.tool_key, job.manifest, time.time()):
+        return permission.refusal_for(world, reason), None, []
+    ruling = permission.judge(world, receipt.session, receipt.tool_key, job.manifest, job.arguments)
     asks = permission.not_waived(receipt.session, job.manifest, ruling.asks)
-    refusal = permission.denial(ruling) or permission.unreachable(job.world, receipt.session, asks)
-    if refusal and edit:
-        raise Problem(f"The edit is refused, and the request still waits. {refusal.message}")
-    if edit:
-        edit |= {"rule": ruling.rule.name, "rule_version": ruling.rule.version}
-    # Loosening a rule afterwards does not lower what was asked of a call that already waits.
-    needs = {need["rule"]: need for need in ([] if edit else receipt.approval["needs"])}
-    edit.setdefault("approval", {})["needs"] = list((needs | {rule.name: rule.need for rule in asks}).values())
-    return refusal
+    refusal = permission.denial(ruling) or permission.unreachable(world, receipt.session, asks)
+    return refusal, ruling.rule, [rule.need for rule in asks]
 
 
-def _vote(receipt: Receipt, approval: Json, person: Person, note: str) -> Receipt:
+def _stricter(asked: list[Json], live: list[Json]) -> list[Json]:
+    """A rule tightened since applies to a call that waits. One loosened since does not lower what was asked."""
+    return list({(need["rule"], need["quorum"], *need["approvers"]): need for need in (*asked, *live)}.values())
+
+
+def _record_edit(receipt: Receipt, job: Job, edit: Json, rule: Rule, needs: list[Json]) -> Receipt:
+    version, after = receipt.version + 1, gateway.redacted(job.world, receipt.tool_key, job.arguments)
+    return _move(
+        receipt,
+        "held",
+        kind="call.edited",
+        actor=edit["edit"]["by"],
+        data={"version": version, "before": receipt.arguments, "after": after, "note": edit["edit"]["note"]},
+        payload={"arguments": vault.lock(job.arguments, receipt.id)},
+        approval=receipt.approval | edit | {"needs": needs},
+        version=version,
+        arguments=after,
+        edited_fingerprint=vault.fingerprint([receipt.tool_key, job.arguments]),
+        rule=rule.name,
+        rule_version=rule.version,
+    )
+
+
+def _vote(receipt: Receipt, needs: list[Json], person: Person, note: str) -> Receipt:
     vote = {"by": person.username, "groups": person.groups, "note": note, "at": timezone.now().isoformat()}
-    # The vote of someone who has since lost the role no longer counts.
-    approvers = worlds.latest().approvers
-    votes = [*(other for other in approval["votes"] if other["by"] in approvers), vote]
-    enough = not rules.unmet(approval["needs"], {other["by"]: other["groups"] for other in votes})
+    # An earlier vote counts only for the role and the groups that its voter still has.
+    live = worlds.latest().approvers
+    votes = [*(v | {"groups": sorted(live[v["by"]])} for v in receipt.approval["votes"] if v["by"] in live), vote]
+    enough = not rules.unmet(needs, {other["by"]: other["groups"] for other in votes})
     if enough:
         transaction.on_commit(functools.partial(hints.send, "run_call", receipt.id))
     return _move(
@@ -204,25 +248,26 @@ def _vote(receipt: Receipt, approval: Json, person: Person, note: str) -> Receip
         kind="call.approved" if enough else "call.voted",
         actor=person.username,
         data={"note": note, "version": receipt.version},
-        approval=approval | {"votes": votes},
+        approval=receipt.approval | {"needs": needs, "votes": votes},
         approver=person.username,
         due_at=timezone.now() if enough else receipt.due_at,
     )
 
 
+def _may_waive(needs: list[Json], manifest: Manifest, person: Person) -> bool:
+    return all(permission.can_be_waived(need, manifest) and _is_asked([need], person) for need in needs)
+
+
 def _grant(job: Job, needs: list[Json], person: Person) -> None:
+    if not _may_waive(needs, job.manifest, person):
+        raise Problem("This call needs other people too, or an approval each time. It cannot be allowed for a session.")
     receipt = job.receipt
     for need in needs:
-        if not permission.can_be_waived(need, job.manifest) or not rules.may_vote(need, person.username, person.groups):
-            raise Problem(
-                "This call needs other people too, or an approval each time, so it cannot be allowed for the session."
-            )
-        grant = Grant.objects.create(
-            session_id=receipt.session_id, tool=receipt.tool, manifest_id=receipt.manifest_id, rule=need["rule"],
-            rule_version=need["version"], by=person.username,
-        )  # fmt: skip
-        data = {"grant": grant.pk, "tool": receipt.tool, "rule": need["rule"], "receipt": receipt.id}
-        events.record("grant.made", data, actor=person.username, session_id=receipt.session_id)
+        covers = {"session_id": receipt.session_id, "manifest_id": receipt.manifest_id, "rule_version": need["version"]}
+        if not Grant.objects.filter(rule=need["rule"], revoked_at=None, **covers).exists():
+            grant = Grant.objects.create(rule=need["rule"], tool=receipt.tool, by=person.username, **covers)
+            data = {"grant": grant.pk, "tool": receipt.tool, "rule": need["rule"], "receipt": receipt.id}
+            events.record("grant.made", data, actor=person.username, session_id=receipt.session_id)
 
 
 def revoke_grant(grant: Grant, person: Person) -> None:
@@ -239,14 +284,13 @@ def always_allow(receipt_id: str, person: Person, *, note: str = "", version: in
     people.require(person, "administer")
     receipt = find(receipt_id)
     _must_be_held(receipt)
-    job = _job(receipt)
-    if visibility.always_asks(job.manifest):
+    if visibility.always_asks(_manifest(receipt)):
         raise Problem("This tool needs a person's approval every time.")
     if named := [need["rule"] for need in receipt.approval["needs"] if need["rule"]]:
         raise Problem(f"The rule {named[0]} asks for this call, and an ask beats any allow. Edit that rule instead.")
     approved = approve(receipt_id, person, note=note, version=version)
     if approved.state == "queued":
-        full_name = job.world.tools[receipt.tool_key].full_name
+        full_name = worlds.latest().tools[receipt.tool_key].full_name
         name = re.sub(r"[^\w-]", "_", f"allow-{receipt.agent}-{receipt.tool}"[:56], flags=re.ASCII)
         if RuleRow.objects.filter(name=name).exists():
             name += f"-{receipt.id[-6:]}"
@@ -277,12 +321,12 @@ def cancel(receipt_id: str, actor: str = "", why: str = "Its caller cancelled th
             raise Conflict(f"This call is already {receipt.state}.")
         if not lifecycle.may_move(receipt.state, "cancelled", receipt.effect):
             raise Conflict("This write has been sent. It is left to finish, so that its outcome is known.")
-        for inner in Receipt.objects.filter(parent=receipt_id, state__in=("held", "queued")).values_list(
-            "id", flat=True
-        ):
-            cancel(inner, actor, "Its script was cancelled.")
+        for inner, state in Receipt.objects.filter(parent=receipt_id).values_list("id", "state"):
+            if state in ("held", "queued"):
+                with suppress(Conflict):  # It has just been sent.
+                    cancel(inner, actor, "Its script was cancelled.")
         transaction.on_commit(lambda: runtime.loop().call_soon_threadsafe(dispatch.stop, receipt_id))
-        why = _clean(why) + " An earlier attempt may have run." * receipt.in_doubt
+        why = _clean(why[:NOTE_CHARACTERS]) + " An earlier attempt may have run." * receipt.in_doubt
         return _move(receipt, "cancelled", actor=actor, data={"note": why}, error_code="cancelled", error_message=why)
 
 

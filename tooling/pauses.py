@@ -1,9 +1,10 @@
 """An operator's brakes: pause an agent, a tool, an upstream or all writes, or end a session."""
 
 import contextlib
-from collections.abc import Iterable
 
-from tooling import approvals, sessions, worlds
+from django.db import transaction
+
+from tooling import approvals, secrets, sessions, worlds
 from tooling.core import jsontext, visibility
 from tooling.core.errors import Conflict, NotFound, Problem
 from tooling.core.world import World
@@ -11,6 +12,7 @@ from tooling.ledger import events
 from tooling.models import Pause, Receipt, Session
 
 KINDS = ("agent", "tool", "upstream", "writes")
+BATCH = 50  # cancellations to a commit: few syncs of the disk, and no long wait for other writers
 
 
 def _target(world: World, kind: str, name: str) -> str:
@@ -27,7 +29,7 @@ def _target(world: World, kind: str, name: str) -> str:
 def pause(kind: str, name: str, actor: str, note: str = "") -> int:
     """Gives the number of held and queued calls that it cancelled."""
     world = worlds.latest()
-    target, note = _target(world, kind, name), jsontext.storable(note.strip(), 500)
+    target, note = _target(world, kind, name), jsontext.storable(secrets.redactor(world).text(note.strip()), 500)
     with worlds.changing():
         if Pause.objects.get_or_create(kind=kind, target=target, defaults={"by": actor, "note": note})[1]:
             events.record(
@@ -41,12 +43,14 @@ def pause(kind: str, name: str, actor: str, note: str = "") -> int:
     return _cancel(stopped, actor, f"A pause cancelled this call. {note}")
 
 
-def _cancel(receipt_ids: Iterable[str], actor: str, why: str) -> int:
-    cancelled = 0
-    for receipt_id in receipt_ids:
-        with contextlib.suppress(Conflict):
-            approvals.cancel(receipt_id, actor, why)
-            cancelled += 1
+def _cancel(receipt_ids: list[str], actor: str, why: str) -> int:
+    cancelled, in_order = 0, sorted(receipt_ids)
+    for start in range(0, len(in_order), BATCH):
+        with transaction.atomic():
+            for receipt_id in in_order[start : start + BATCH]:
+                with contextlib.suppress(Conflict):
+                    approvals.cancel(receipt_id, actor, why)
+                    cancelled += 1
     return cancelled
 
 

@@ -1,0 +1,157 @@
+"""The held calls, oldest first, and the decisions on them."""
+
+from typing import Any
+
+from django.http import HttpResponse, JsonResponse
+from django.shortcuts import render
+from django.template.loader import render_to_string
+from django.urls import path
+from django_htmx.http import push_url, trigger_client_event
+
+from console import filters
+from console.views.frame import PageRequest, back, page
+from tooling import approvals, worlds
+from tooling.core import jsontext, rules
+from tooling.core.errors import Conflict, Problem
+from tooling.core.jsontext import Json
+from tooling.models import Person, Receipt
+
+ROWS = 50
+LOOK_AHEAD = 2000  # held calls looked through for one that waits for this person
+RECENT_CALLS = 6
+
+_held = Receipt.objects.filter(state="held").order_by("id")
+
+
+def request_context(receipt: Receipt, person: Person) -> dict[str, Any]:
+    """What someone needs in order to decide a call, here or on its receipt's page."""
+    ending, approval = approvals.ending(receipt), receipt.approval or {}
+    live = {(rule.name, rule.version): rule.spec for rule in worlds.latest().rules}
+    votes = approval.get("votes", [])
+    needs = [
+        need
+        | {
+            "spec": live.get((need["rule"], need["version"])),
+            "votes": sum(rules.may_vote(need, vote["by"], vote["groups"]) for vote in votes),
+        }
+        for need in approval.get("needs", ())
+    ]
+    manifest = worlds.manifests([receipt.manifest_id]).get(receipt.manifest_id)
+    others = Receipt.objects.filter(session=receipt.session_id).exclude(id=receipt.id).order_by("-id")
+    return {
+        "receipt": receipt,
+        "ending": ending,
+        "manifest": manifest,
+        "needs": needs,
+        "votes": votes,
+        "voted": any(vote["by"] == person.username for vote in votes),
+        "choices": set() if ending else approvals.choices(receipt, person),
+        "is_dynamic": receipt.tool_key.startswith("dynamic/"),
+        "recent": filters.brief(others)[:RECENT_CALLS],
+    }
+
+
+def _next_for(person: Person, after: str = "") -> Receipt | None:
+    """The next request that waits for this person's vote, going round to the oldest."""
+    for part in (_held.filter(id__gt=after), _held.filter(id__lt=after)):
+        for id, approval in list(part.values_list("id", "approval")[:LOOK_AHEAD]):
+            if approvals.waits_for(approval, person):
+                return Receipt.objects.get(id=id)
+    return None
+
+
+def _context(person: Person, current: Receipt | None) -> dict[str, Any]:
+    ids = list(_held.values_list("id", flat=True)[:ROWS])
+    start = current.id if current and len(ids) == ROWS and current.id > ids[-1] else ""
+    rows = list(filters.brief(_held.filter(id__gte=start))[: ROWS + 1])
+    beyond = rows[ROWS].id if len(rows) > ROWS else ""
+    return {
+        "rows": [(row, approvals.waits_for(row.approval, person)) for row in rows[:ROWS]],
+        "has_older": bool(start),
+        "beyond": beyond,
+        # A whole list takes any id that it lacks as new. A part of one needs to know where the queue ended.
+        "newest": _held.values_list("id", flat=True).last() if start or beyond else "",
+        **(request_context(current, person) if current else {}),
+    }
+
+
+@page("read")
+def inbox(request: PageRequest, id: str = "") -> HttpResponse:
+    current = approvals.find(id) if id else _next_for(request.user) or _held.first()
+    if current and request.htmx.target == "request":
+        return render(request, "inbox/request.html", request_context(current, request.user))
+    template = "inbox/panes.html" if request.htmx.target == "inbox" else "inbox/page.html"
+    return render(request, template, _context(request.user, current))
+
+
+@page("read")
+def news(request: PageRequest) -> JsonResponse:
+    """What has changed for a page that lists the requests `row` and shows `request`."""
+    listed = request.GET.getlist("row")[:ROWS]
+    ended = [row for row in Receipt.objects.filter(id__in=listed).values("id", "state") if row["state"] != "held"]
+    answer: Json = {
+        "new": _held.filter(id__gt=request.GET.get("newest", "")).exclude(id__in=listed).count(),
+        "ended": {row["id"]: row["state"] for row in ended},
+    }
+    shown = Receipt.objects.defer("arguments", "result").filter(id=request.GET.get("request", "")).first()
+    if shown and str(shown.step) != request.GET.get("step"):
+        context = request_context(shown, request.user)
+        stale = context["ending"]
+        if not stale and str(shown.version) != request.GET.get("version"):
+            stale = f"{shown.approval.get('edit', {}).get('by')} has edited the arguments."
+        answer["request"] = {"step": shown.step, "stale": stale, "votes": render_to_string("inbox/votes.html", context)}
+    return JsonResponse(answer)
+
+
+def _edited(text: str) -> Json:
+    try:
+        arguments = jsontext.loads(text)
+    except ValueError as error:
+        raise Problem(f"The edit is not JSON: {error}.") from None
+    if not isinstance(arguments, dict):
+        raise Problem("The arguments must be a JSON object.")
+    return arguments
+
+
+def _carry_out(request: PageRequest, id: str) -> Receipt:
+    form, person = request.POST, request.user
+    choice, note, version = form.get("choice"), form.get("note", ""), form.get("version", "")
+    if choice == "deny":
+        return approvals.deny(id, person, note)
+    if choice not in ("approve", "edit", "session", "always") or not version.isdecimal() or len(version) > 9:
+        raise Problem("The form names no choice, or no version of the arguments. Reload the page and try again.")
+    if choice == "always":
+        return approvals.always_allow(id, person, note=note, version=int(version))
+    arguments = _edited(form.get("arguments", "")) if choice == "edit" else None
+    return approvals.approve(
+        id, person, note=note, version=int(version), arguments=arguments, for_session=choice == "session"
+    )
+
+
+@page("approve", "POST")
+def decide(request: PageRequest, id: str) -> HttpResponse:
+    receipt = _carry_out(request, id)
+    if receipt.state == "refused":
+        raise Conflict(f"The call may no longer run, so it was refused. {receipt.error_message}")
+    lasting = {"session": ", and allowed it for this session", "always": ", and wrote a rule that allows it"}
+    done = {
+        "queued": f"Approved {receipt.tool}{lasting.get(request.POST['choice'], '')}.",
+        "held": f"Your vote for {receipt.tool} is in. It waits for other people.",
+        "denied": f"Denied {receipt.tool}.",
+    }[receipt.state]
+    if not request.POST.get("advance"):
+        return back(request, done, f"/receipts/{id}")
+    following = _next_for(request.user, after=id)
+    address = f"/inbox/{following.id}" if following else "/inbox"
+    if not request.htmx:
+        return back(request, done, address)
+    panes = render(request, "inbox/panes.html", _context(request.user, following) | {"done": done})
+    return trigger_client_event(push_url(panes, address), "recount")
+
+
+urlpatterns = [
+    path("inbox", inbox),
+    path("inbox/news", news),
+    path("inbox/<str:id>", inbox),
+    path("inbox/<str:id>/decide", decide),
+]
