@@ -119,6 +119,8 @@ AXES_CLIENT_IP_CALLABLE = "console.views.login.address"
 AXES_LOCKOUT_CALLABLE = "console.views.login.locked_out"
 AXES_DISABLE_ACCESS_LOG = True  # The ledger has the logins.
 AXES_VERBOSE = False
+# It keeps the fields of a form that failed, except these.
+AXES_SENSITIVE_PARAMETERS = ["username", "ip_address", "csrfmiddlewaretoken", "old_password", "new_password", "again"]
 LOGIN_URL = "/login"
 LOGIN_REDIRECT_URL = "/"
 CSRF_FAILURE_VIEW = "console.views.errors.csrf_failure"

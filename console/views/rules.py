@@ -1,0 +1,82 @@
+"""The list of rules, and one rule with its versions."""
+
+import functools
+from typing import NamedTuple
+
+import tomli_w
+from django.core.paginator import Paginator
+from django.http import HttpResponse
+from django.shortcuts import render
+from django.urls import path
+
+from console.views.frame import PageRequest, page
+from tooling import models, worlds
+from tooling.configuration import Change
+from tooling.core import configfile, drafts, globs
+from tooling.core.errors import NotFound
+from tooling.core.specs import RuleSpec
+
+VERSIONS_LISTED = 50
+
+_warnings = functools.lru_cache(maxsize=1)(configfile.warnings)
+
+
+class Version(NamedTuple):
+    number: int
+    event: models.Event
+    lines: list[str]
+
+
+@page("read")
+def index(request: PageRequest) -> HttpResponse:
+    world = worlds.latest()
+    text, tool = request.GET.get("q", "").strip().lower(), request.GET.get("tool", "").strip()
+    found = [
+        rule
+        for rule in world.rules
+        if (not tool or globs.any_match(tool, rule.spec.tools))
+        and text in " ".join([rule.name, rule.spec.description, rule.spec.when or "", *rule.spec.agents]).lower()
+    ]
+    found.sort(key=lambda rule: ("deny", "ask", "allow", None).index(rule.spec.action))
+    rules = Paginator(found, 100).get_page(request.GET.get("page"))
+    rows = [(rule, _warnings(world).get(f"rules.{rule.name}", ())) for rule in rules]
+    return render(request, "rules/index.html", {"rules": rules, "rows": rows, "any": bool(world.rules)})
+
+
+def _version(name: str, event: models.Event) -> Version:
+    change = Change("rules", name, event.data["before"], event.data["after"])
+    return Version(event.data["version"], event, [line.strip() for line in change.lines()][1:])
+
+
+@page("read")
+def show(request: PageRequest, name: str) -> HttpResponse:
+    """A removed rule keeps its page, since receipts cite it."""
+    row, wanted = models.Rule.objects.filter(name=name).first(), request.GET.get("version", "")
+    changes = models.Event.objects.filter(notable=True, subject=f"rules.{name}", kind="config.changed").order_by("-id")
+    versions = [_version(name, event) for event in changes[:VERSIONS_LISTED]]
+    if not (row or versions):
+        raise NotFound(f"There is no rule {name}.")
+    if row and wanted in ("", str(row.version)):
+        number, entry = row.version, row.spec
+    else:
+        kept = (event.data for event in changes.iterator() if event.data["after"])
+        if (data := next((data for data in kept if wanted in ("", str(data["version"]))), None)) is None:
+            raise NotFound(f"The ledger has no version {wanted[:20]} of the rule {name}.")
+        number, entry = data["version"], data["after"]
+    world, spec = worlds.latest(), RuleSpec.model_validate(entry)
+    current = row is not None and number == row.version
+    context = {
+        "name": name,
+        "row": row,
+        "spec": spec,
+        "number": number,
+        "current": current,
+        "versions": versions,
+        "tools": drafts.covered(world, spec),
+        "warnings": drafts.warnings(world, name, spec) if current else (),
+        "toml": tomli_w.dumps({"rules": {name: entry}}),
+    }
+    return render(request, "rules/show.html", context)
+
+
+urlpatterns = [path("rules", index), path("rules/<name>", show)]
