@@ -56,6 +56,8 @@ class Environment(BaseModel):
     broker_url: Annotated[str, _address("redis", "rediss", "redis+socket", "sentinel", "amqp", "amqps")] = ""
     name_length: int = Field(48, ge=16, le=64)
     max_calls: int = Field(1024, ge=1)
+    sandbox_seconds: float = Field(10, gt=0, le=3600)
+    sandbox_megabytes: int = Field(128, ge=1)
     retention_days: float = Field(0, ge=0, le=36_500)
     trace_url: Annotated[str, _WEB, AfterValidator(_has_trace_id)] = ""
     trace_content: bool = False
