@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,9 +11,11 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from tooling import hints, processes, runtime, secrets, vault, worlds
+from tooling import hints, post, processes, runtime, secrets, vault, worlds
+from tooling.core import jsontext
 from tooling.core.errors import NotSent
 from tooling.core.jsontext import Json
+from tooling.core.redaction import secret_name
 from tooling.core.world import World, route_digest, upstream_check
 from tooling.ledger import writer
 from tooling.models import Connection, Installation, Process, Secret, Session, Verdict
@@ -24,19 +27,22 @@ STATE_LOST = (
     "Note from Toolcrib: this session's connection to {upstream} had ended, so this call ran on a new one. "
     "Whatever that server remembered for this session is gone."
 )
+_TEXT_FIELD = re.compile(r'"(\w+)":\s*("(?:[^"\\]|\\.)+")')
 
 # The connections that this process owns, by upstream and session, with `processes.lives` at the time.
 _mine: dict[tuple[str, str], tuple[int, str]] = {}
+# They hear of a changed list of resources or prompts, as `{upstream, session, list}`. No session means any.
+list_watchers: set[Callable[[Json], None]] = set()
 
 
 class _TokenStore:
     """The SDK's OAuth records, kept as encrypted secrets."""
 
     async def get(self, key: object, /) -> str | None:
-        return await runtime.blocking(self._read, f"oauth.{key}")
+        return _learnt(await runtime.blocking(self._read, f"oauth.{key}"))
 
     async def compare_and_set(self, key: object, expected: str | None, value: str | None, ttl: int | None, /) -> bool:
-        return await writer.commit(self._swap, f"oauth.{key}", expected, value, ttl)
+        return await writer.commit(self._swap, f"oauth.{key}", expected, _learnt(value), ttl)
 
     def _read(self, name: str) -> str | None:
         row = Secret.objects.filter(name=name).exclude(expires_at__lt=timezone.now()).first()
@@ -53,9 +59,37 @@ class _TokenStore:
         return True
 
 
+def _learnt(record: str | None) -> str | None:
+    """Every token passes through the store before it is used, so this is where the redactor learns it."""
+    for name, quoted in _TEXT_FIELD.findall(record or ""):
+        if secret_name(name):
+            secrets.learn(jsontext.loads(quoted))
+    return record
+
+
 @functools.cache
 def pool() -> Pool:
-    return Pool(lambda name: runtime.soon(sync_soon(name)), _TokenStore(), settings.PUBLIC_URL + SIGN_IN_PATH)
+    return Pool(
+        lambda name: runtime.soon(sync_soon(name)),
+        _TokenStore(),
+        settings.PUBLIC_URL + SIGN_IN_PATH,
+        lambda upstream, session, name: runtime.soon(
+            _announce({"upstream": upstream, "session": session, "list": name})
+        ),
+    )
+
+
+async def _announce(change: Json) -> None:
+    hear_of_change(change)
+    if processes.has_company:
+        others = Process.objects.exclude(id=runtime.PROCESS).values_list("id", flat=True)
+        for process in await runtime.blocking(list, others):
+            post.send(process, change)
+
+
+def hear_of_change(change: Json) -> None:
+    for watcher in list_watchers:
+        watcher(change)
 
 
 async def sync_soon(upstream: str) -> None:
@@ -84,6 +118,21 @@ async def owner(world: World, upstream: str, session_id: str) -> str:
     if row.process == runtime.PROCESS:
         _mine[upstream, holder] = processes.lives, row.connection
     return row.process
+
+
+async def has_connection(world: World, upstream: str, session_id: str) -> bool:
+    """Whether the upstream may hold state that this session sees."""
+    holder = _holder(world, upstream, session_id)
+    if not holder:
+        return holder is not None
+    if not processes.has_company:
+        return pool().connection_id(upstream, holder) is not None
+    return await runtime.blocking(Connection.objects.filter(session_id=holder, upstream=upstream).exists)
+
+
+def takes_roots(world: World, upstream: str) -> bool:
+    """Some servers take roots as the folders to allow, so an agent could widen what the admin gave them."""
+    return upstream in world.upstreams and world.upstreams[upstream].roots
 
 
 def holds_connections() -> bool:

@@ -1,17 +1,17 @@
-"""`tools/list` and `tools/call`, and how each kind of client waits for a call that is held or long."""
+"""`tools/call`, and how each kind of client waits for a call that is held or long."""
 
 import asyncio
 import contextlib
 import time
 
-from django.core import signing
 from mcp.shared import inbound
+from mcp_types import URL_ELICITATION_REQUIRED
 
 from console.exchange import HungUp
-from console.mcp import results, rpc, tasks
-from console.mcp.caller import McpCaller
+from console.mcp import caller, results, rpc, tasks
+from console.mcp.caller import Attachment
 from console.mcp.rpc import Request, RpcError
-from tooling import answers, approvals, catalogs, gateway, runtime, worlds
+from tooling import answers, approvals, catalogs, gateway, post, runtime, watches, worlds
 from tooling.core import jsontext, lifecycle
 from tooling.core.errors import Conflict
 from tooling.core.jsontext import Json
@@ -19,59 +19,44 @@ from tooling.core.specs import AgentSpec
 from tooling.gateway import Accepted, Call
 from tooling.models import Receipt, Session
 from tooling.models.ledger import LOST
+from tooling.telemetry import spans
+from tooling.transports.caller import Caller
 
 RETRIES = 9  # The official clients give up at their tenth `input_required`.
 TASK_SECONDS = 2  # A call that runs longer is answered with a task, if the client takes one.
 PROGRESS_SECONDS = 5
-PING_SECONDS = 15
-_signer = signing.TimestampSigner(salt="requestState")
-
-
-async def list_tools(request: Request) -> bytes:
-    if request.params.get("cursor") is not None:
-        raise RpcError(rpc.INVALID_PARAMS, "The list comes in one page, so there is no cursor.")
-    served = await catalogs.served_to(await request.session(fresh=True))
-    envelope = {"resultType": "complete", **request.cache_hints, "_meta": {rpc.META + "serverInfo": rpc.SERVER}}
-    # The stored bytes go out as they are, with no parsing and no encoding.
-    return b'{"tools":%b%b' % (served, b"," + jsontext.encode(envelope)[1:] if request.modern else b"}")
+# An upstream's errors that a client acts on, by whether it is modern.
+FOR_THE_CLIENT = {True: [rpc.MISSING_CAPABILITY], False: [URL_ELICITATION_REQUIRED]}
 
 
 async def call_tool(request: Request) -> Json:
-    session, caller = await request.session(), McpCaller(request)
-    retries = 0
-    if request.modern and request.params.get("requestState") is not None:
-        submitted, retries = await _retried(request, session)
+    session = await request.session()
+    attachment = Attachment(request, session, await caller.declared(request, session))
+    if state := attachment.resume():
+        receipt_id, retries, fetched = state
+        accepted = Accepted(await runtime.blocking(approvals.find, receipt_id), earlier=True, fetched=fetched)
     else:
-        submitted = gateway.submit(session, await _call(request, session, caller))
-    agent = (await worlds.current()).agents.get(session.agent) or AgentSpec()
-    try:
-        async with request.exchange.while_connected():
-            accepted = await _accepted(submitted)
-            as_task = tasks.declared(request) and not accepted.fetched
-            accepted = accepted._replace(receipt=await _wait(request, caller, accepted.receipt, agent.hold, as_task))
-    except HungUp:
-        await _hung_up(request, await _accepted(submitted))
-        raise
-    receipt = accepted.receipt
+        retries, accepted = 0, await _submit(session, await _call(request, session, attachment.caller))
+    receipt, as_task = accepted.receipt, tasks.declared(request) and not accepted.fetched
+    spans.answering(receipt, earlier=accepted.earlier)
     if receipt.error_code == "unknown_tool" and not accepted.fetched and request.params["name"] != "call_tool":
-        raise RpcError(
-            rpc.INVALID_PARAMS, receipt.error_message, {"toolcrib/receipt": {"id": receipt.id, "state": receipt.state}}
-        )
+        raise RpcError(rpc.INVALID_PARAMS, receipt.error_message, results.receipt_meta(receipt))
+    if receipt.is_open:
+        receipt = await _attend(request, attachment, accepted, as_task)
+    error = attachment.outcome.get("error")
+    if error and receipt.state == "failed" and error["code"] in FOR_THE_CLIENT[request.modern]:
+        raise RpcError(error["code"], receipt.error_message, error.get("data"))
+    may_retry = request.modern and retries < RETRIES and not (as_task or accepted.fetched or runtime.stopping.is_set())
+    if receipt.is_open and (attachment.question or may_retry):
+        await answers.lost(receipt)  # The retry may never come.
+        return attachment.pause(receipt.id, retries + 1, accepted.fetched) | {"_meta": results.receipt_meta(receipt)}
     if receipt.is_open and as_task:
         await answers.lost(receipt)
         return {"resultType": "task", **tasks.describe(receipt)}
-    if receipt.is_open and request.modern and retries < RETRIES and not (accepted.fetched or runtime.stopping.is_set()):
-        await answers.lost(receipt)  # The retry may never come.
-        state = _signer.sign_object([session.id, receipt.id, retries + 1])
-        return {
-            "resultType": "input_required",
-            "requestState": state,
-            "_meta": {"toolcrib/receipt": {"id": receipt.id, "state": receipt.state}},
-        }
-    return await results.tool_result(accepted, modern=request.modern)
+    return await results.tool_result(accepted._replace(receipt=receipt), modern=request.modern)
 
 
-async def _call(request: Request, session: Session, caller: McpCaller) -> Call:
+async def _call(request: Request, session: Session, caller: Caller) -> Call:
     name, arguments, meta = request.text("name"), request.params.get("arguments"), request.meta
     arguments, headers = {} if arguments is None else arguments, request.exchange.headers
     if not isinstance(key := meta.get("toolcrib/idempotency-key"), str | None):
@@ -82,52 +67,47 @@ async def _call(request: Request, session: Session, caller: McpCaller) -> Call:
         schema = manifest.definition["inputSchema"] if manifest and manifest.mirrors_headers else None
         if schema and (fault := inbound.validate_mcp_param_headers(schema, arguments, headers)):
             raise RpcError(fault.code, fault.message)
-    source = meta if "traceparent" in meta else headers
-    trace = {name: source[name] for name in ("traceparent", "tracestate") if isinstance(source.get(name), str)}
-    return Call(name, arguments, "mcp", key, str(request.id), trace=trace, caller=caller)
+    return Call(name, arguments, "mcp", key, str(request.id), caller=caller)
 
 
-async def _accepted(submitted: asyncio.Future[Accepted]) -> Accepted:
+async def _submit(session: Session, call: Call) -> Accepted:
     try:
-        return await asyncio.shield(submitted)
+        return await asyncio.shield(gateway.submit(session, call))
     except Conflict as conflict:
         raise RpcError(rpc.INVALID_PARAMS, str(conflict)) from None
 
 
-async def _retried(request: Request, session: Session) -> tuple[asyncio.Future[Accepted], int]:
+async def _attend(request: Request, attachment: Attachment, accepted: Accepted, as_task: bool) -> Receipt:
+    """Wait for the call, on its line."""
+    receipt = accepted.receipt
+    hold = ((await worlds.current()).agents.get(receipt.agent) or AgentSpec()).hold
     try:
-        owner, receipt_id, retries = _signer.unsign_object(request.text("requestState"), max_age=24 * 3600)
-    except (signing.BadSignature, UnicodeError):
-        owner = None
-    if owner != session.id:
-        raise RpcError(rpc.INVALID_PARAMS, "The requestState is not one that this session was given, or has expired.")
-    found: asyncio.Future[Accepted] = asyncio.Future()
-    found.set_result(Accepted(await runtime.blocking(approvals.find, receipt_id), earlier=True))
-    return found, retries
+        with attachment.to(receipt.id, lambda: watches.receipts.wake(receipt.id), late=accepted.earlier):
+            async with request.exchange.while_connected():
+                return await _wait(request, attachment, receipt, min(hold, TASK_SECONDS) if as_task else hold, as_task)
+    except HungUp:
+        # In the modern era that is how a client cancels. Hanging up on `await_call` ends only the waiting.
+        if not accepted.fetched:
+            await _give_up(receipt, cancel=request.modern and not runtime.stopping.is_set())
+        raise
 
 
-async def _wait(request: Request, caller: McpCaller, receipt: Receipt, hold: float, as_task: bool) -> Receipt:
-    give_up = time.monotonic() + (min(hold, TASK_SECONDS) if as_task else hold)
-    quiet = PROGRESS_SECONDS if caller.wants_progress else PING_SECONDS
+async def _wait(request: Request, attachment: Attachment, receipt: Receipt, hold: float, as_task: bool) -> Receipt:
+    give_up, wants_progress = time.monotonic() + hold, attachment.caller.wants_progress
+    quiet = PROGRESS_SECONDS if wants_progress else rpc.PING_SECONDS
     announced = False
     while answers.worth_waiting_for(receipt) and not (as_task and (receipt.state == "held" or receipt.parked)):
         now = time.monotonic()
-        if now >= give_up:
+        if now >= give_up or attachment.question:
             break
-        if caller.wants_progress and (now >= caller.last_told + quiet or (receipt.state == "held" and not announced)):
-            caller.notify("notifications/progress", {"message": answers.progress_text(receipt)})
+        if wants_progress and (now >= attachment.last_told + quiet or (receipt.state == "held" and not announced)):
+            attachment.notify("notifications/progress", {"message": answers.progress_text(receipt)})
             announced = True
-        elif now >= caller.last_told + quiet:
-            await request.exchange.event(None)
-            caller.last_told = now
-        receipt = await answers.next_move(receipt, min(give_up, caller.last_told + quiet) - now)
+        elif now >= attachment.last_told + quiet:
+            attachment.last_told = now
+            runtime.spawn(request.exchange.event(None))
+        receipt = await answers.next_move(receipt, min(give_up, attachment.last_told + quiet) - now)
     return receipt
-
-
-async def _hung_up(request: Request, accepted: Accepted) -> None:
-    """In the modern era that is how a client cancels. Hanging up on `await_call` ends only the waiting."""
-    if not accepted.fetched:
-        await _give_up(accepted.receipt, cancel=request.modern and not runtime.stopping.is_set())
 
 
 async def _give_up(receipt: Receipt, *, cancel: bool) -> None:
@@ -145,3 +125,4 @@ async def cancelled(request: Request) -> None:
     )
     if receipt := await runtime.blocking(waiting.exclude(caller=LOST).order_by("id").last):
         await _give_up(receipt, cancel=True)
+        post.send(receipt.id, {"cancelled": True}, 1)

@@ -12,18 +12,25 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from console import access
 from console.exchange import Exchange, HungUp
-from console.mcp import calls, greeting, listening, rpc, tasks
+from console.mcp import caller, calls, greeting, listening, reading, rpc, tasks, toollist, traced
 from console.mcp.rpc import Request, RpcError
-from tooling import runtime, sessions
+from tooling import resources, runtime, sessions
 from tooling.core import jsontext
-from tooling.core.errors import Forbidden, Problem, Unavailable
+from tooling.core.errors import Failure, Forbidden, Problem, Rejected, Unavailable
 from tooling.core.jsontext import Json
 
 log = logging.getLogger(__name__)
 
 # A method gives its result, that result already encoded, or None once it has ended a stream.
 Method = Callable[[Request], Awaitable[Json | bytes | None]]
-_BOTH: dict[str, Method] = {"tools/list": calls.list_tools, "tools/call": calls.call_tool}
+_BOTH: dict[str, Method] = {
+    "tools/list": toollist.list_tools,
+    "tools/call": calls.call_tool,
+    **{kind.method: reading.lister(kind) for kind in (resources.RESOURCES, resources.TEMPLATES, resources.PROMPTS)},
+    "resources/read": reading.read,
+    "prompts/get": reading.get_prompt,
+    "completion/complete": reading.complete,
+}
 MODERN: dict[str, Method] = _BOTH | {
     "server/discover": greeting.discover,
     "subscriptions/listen": listening.listen,
@@ -31,7 +38,15 @@ MODERN: dict[str, Method] = _BOTH | {
     "tasks/update": tasks.update,
     "tasks/cancel": tasks.cancel,
 }
-HANDSHAKE: dict[str, Method] = _BOTH | {"initialize": greeting.initialize, "ping": greeting.ping}
+HANDSHAKE: dict[str, Method] = _BOTH | {
+    "initialize": greeting.initialize,
+    "ping": greeting.ping,
+    "logging/setLevel": greeting.set_level,
+    "resources/subscribe": reading.subscribe,
+    "resources/unsubscribe": reading.unsubscribe,
+}
+# A modern error has a status of its own only where the request was turned away for its envelope.
+_STATUSES = {code: status for code, status in inbound.ERROR_CODE_HTTP_STATUS.items() if code > -32100}
 
 
 async def serve(exchange: Exchange) -> None:
@@ -53,6 +68,9 @@ async def serve(exchange: Exchange) -> None:
         )
     except RpcError as error:
         await _fail(request, error)
+    except Failure as failure:
+        assert request
+        await _fail(request, _relayed(failure, request.modern))
     except HungUp:
         raise
     except Exception:
@@ -60,6 +78,19 @@ async def serve(exchange: Exchange) -> None:
         if request is None:
             raise
         await _fail(request, RpcError(rpc.INTERNAL_ERROR, "The gateway failed. Its log has the cause.", status=500))
+
+
+def _relayed(failure: Failure, modern: bool) -> RpcError:
+    """An upstream's error, or our refusal to ask it."""
+    theirs = (failure.rpc if isinstance(failure, Rejected) else None) or {}
+    code = theirs.get("code")
+    if modern and code == resources.NOT_FOUND:
+        code = rpc.INVALID_PARAMS
+    # Other codes speak of the upstream's own envelope or era, and would mislead this client about ours.
+    passed = (rpc.INVALID_PARAMS, rpc.INVALID_REQUEST, resources.NOT_FOUND, *calls.FOR_THE_CLIENT[modern])
+    if not isinstance(code, int) or (-32768 <= code <= -32000 and code not in passed):
+        code = rpc.INTERNAL_ERROR
+    return RpcError(code, str(failure), theirs.get("data"))
 
 
 def _check_origin(headers: dict[str, str]) -> None:
@@ -74,20 +105,21 @@ def _check_origin(headers: dict[str, str]) -> None:
 
 async def _fail(request: Request | None, error: RpcError) -> None:
     assert request
-    status = error.status or (inbound.ERROR_CODE_HTTP_STATUS.get(error.error["code"], 200) if request.modern else 200)
+    status = error.status or (_STATUSES.get(error.error["code"], 200) if request.modern else 200)
     await request.exchange.answer(status, jsontext.encode({"jsonrpc": "2.0", "id": request.id, "error": error.error}))
 
 
 async def _without_body(request: Request) -> None:
-    """Only a handshake session has a stream of its own, or can be closed."""
+    """Only a handshake session has a stream of its own. It, or a named standing session, can be closed."""
     exchange, method = request.exchange, request.exchange.scope["method"]
-    if method not in ("GET", "DELETE") or "mcp-session-id" not in exchange.headers:
+    named = method == "DELETE" and "toolcrib-session" in exchange.headers
+    if method not in ("GET", "DELETE") or not (named or "mcp-session-id" in exchange.headers):
         exchange.extra_headers["allow"] = "POST"
         return await exchange.answer(405)
     session = await request.session(fresh=True)
     if method == "GET":
         return await listening.stream(request, session)
-    if session.kind == "handshake":
+    if session.kind != "api":
         await runtime.blocking(sessions.end, session)
     return await exchange.answer(200)
 
@@ -101,14 +133,15 @@ async def _post(request: Request) -> None:
     _read(request, message)
     if request.id is None or not request.method:
         if not request.modern:
-            await _notified(request)
+            await _notified(request, message)
         return await exchange.answer(202)
     if request.modern:
         _check_envelope(request, message)
     method = (MODERN if request.modern else HANDSHAKE).get(request.method)
     if method is None:
-        raise RpcError(rpc.METHOD_NOT_FOUND, "There is no such method.")
-    result = await method(request)
+        raise RpcError(rpc.METHOD_NOT_FOUND, "There is no such method.", status=404 if request.modern else 200)
+    with traced.serving(request):
+        result = await method(request)
     return await exchange.answer(200, b"" if result is None else request.encode(result))
 
 
@@ -137,11 +170,13 @@ def _check_envelope(request: Request, message: Json) -> None:
     named_by = "taskId" if request.method.startswith("tasks/") else None
     route = inbound.classify_inbound_request(message, headers=request.exchange.headers, name_param=named_by)
     if isinstance(route, inbound.InboundLadderRejection):
-        raise RpcError(route.code, route.message, route.data)
+        raise RpcError(route.code, route.message, route.data, status=inbound.ERROR_CODE_HTTP_STATUS.get(route.code))
 
 
-async def _notified(request: Request) -> None:
+async def _notified(request: Request, message: Json) -> None:
     if request.method == "notifications/cancelled":
         await calls.cancelled(request)
+    elif not request.method:
+        caller.take_reply(await request.session(), message)
     elif "mcp-session-id" in request.exchange.headers:
         await request.session()

@@ -1,42 +1,59 @@
-"""What a client is told first."""
+"""What a client is told first, and what it says of itself."""
 
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
 
 from console.mcp import rpc
-from console.mcp.rpc import Request
-from tooling import sessions
+from console.mcp.rpc import Request, RpcError
+from tooling import lines, resources, sessions
 from tooling.core import jsontext
 from tooling.core.jsontext import Json
+from tooling.models import Session
+from tooling.transports.caller import LEVELS
 
-CAPABILITIES = {"tools": {"listChanged": True}}
-DECLARED_BYTES = 8192
+# The same for every session, since a refresh may bring it an upstream that has any of these.
+CAPABILITIES: Json = {
+    "tools": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "prompts": {"listChanged": True},
+    "completions": {},
+    "logging": {},
+}
 
 
 async def initialize(request: Request) -> Json:
     asked, headers = request.text("protocolVersion"), request.exchange.headers
     version = asked if asked in HANDSHAKE_PROTOCOL_VERSIONS else HANDSHAKE_PROTOCOL_VERSIONS[-1]
+    client: Json = {"protocolVersion": version, "capabilities": lines.relayable(request.params.get("capabilities"))}
+    if len(jsontext.encode(info := rpc.mapping(request.params.get("clientInfo")))) < lines.DECLARED_BYTES:
+        client["clientInfo"] = info
     if request.who.session_id:
-        session = await request.session()
+        await lines.declare(session := await request.session(), **client)
     else:
-        declared = {key: rpc.mapping(request.params.get(key)) for key in ("capabilities", "clientInfo")}
-        client = {key: value for key, value in declared.items() if len(jsontext.encode(value)) < DECLARED_BYTES}
-        session, _ = await sessions.start(
-            request.who.credential,
-            "handshake",
-            label=headers.get("toolcrib-session", ""),
-            user=headers.get("toolcrib-user", ""),
-            client={"protocolVersion": version, **client},
-        )
+        label, user = headers.get("toolcrib-session", ""), headers.get("toolcrib-user", "")
+        session, _ = await sessions.start(request.who.credential, "handshake", label=label, user=user, client=client)
     request.exchange.extra_headers["mcp-session-id"] = session.id
-    return {"protocolVersion": version, "capabilities": CAPABILITIES, "serverInfo": rpc.SERVER}
+    greeting = {"protocolVersion": version, "capabilities": CAPABILITIES, "serverInfo": rpc.SERVER}
+    return greeting | await _instructions(session)
 
 
 async def discover(request: Request) -> Json:
     capabilities = {**CAPABILITIES, "extensions": {rpc.TASKS: {}}}
-    return {"supportedVersions": list(MODERN_PROTOCOL_VERSIONS), "capabilities": capabilities, **request.cache_hints}
+    greeting = {"supportedVersions": list(MODERN_PROTOCOL_VERSIONS), "capabilities": capabilities}
+    return greeting | await _instructions(await request.session()) | request.cache_hints
+
+
+async def _instructions(session: Session) -> Json:
+    return {"instructions": text} if (text := await resources.instructions(session)) else {}
 
 
 async def ping(request: Request) -> Json:
     if "mcp-session-id" in request.exchange.headers:
         await request.session()
+    return {}
+
+
+async def set_level(request: Request) -> Json:
+    if (level := request.text("level")) not in LEVELS:
+        raise RpcError(rpc.INVALID_PARAMS, f"level must be one of: {', '.join(LEVELS)}.")
+    await lines.declare(await request.session(fresh=True), logLevel=level)
     return {}

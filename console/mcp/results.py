@@ -2,6 +2,11 @@ from console.mcp import rpc
 from tooling import answers
 from tooling.core.jsontext import Json
 from tooling.gateway import Accepted
+from tooling.models import Receipt
+
+
+def receipt_meta(receipt: Receipt) -> Json:
+    return {"toolcrib/receipt": {"id": receipt.id, "state": receipt.state}}
 
 
 async def tool_result(accepted: Accepted, *, modern: bool) -> Json:
@@ -9,10 +14,7 @@ async def tool_result(accepted: Accepted, *, modern: bool) -> Json:
     receipt = accepted.receipt
     await answers.telling(receipt, earlier=accepted.earlier)
     result = dict(await answers.for_model(receipt, fetched=accepted.fetched))
-    result["_meta"] = {
-        **rpc.mapping(result.get("_meta")),
-        "toolcrib/receipt": {"id": receipt.id, "state": receipt.state},
-    }
+    result["_meta"] = rpc.mapping(result.get("_meta")) | receipt_meta(receipt)
     if not modern and not isinstance(result.get("structuredContent", {}), dict):
         del result["structuredContent"]  # The handshake revisions take only an object.
     return result

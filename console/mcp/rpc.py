@@ -11,12 +11,14 @@ from tooling.core import jsontext
 from tooling.core.errors import NotFound
 from tooling.core.jsontext import Json
 from tooling.models import Session
+from tooling.transports.caller import LEVELS
 
 META = "io.modelcontextprotocol/"
 TASKS = META + "tasks"
 SERVER = {"name": "toolcrib", "title": "Toolcrib", "version": importlib.metadata.version("toolcrib")}
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
 MISSING_CAPABILITY = -32021
+PING_SECONDS = 15
 
 
 class RpcError(Exception):
@@ -52,10 +54,16 @@ class Request:
             raise RpcError(INVALID_PARAMS, f"{self.method} needs {name}, a string.")
         return value
 
-    def capabilities(self, session: Session) -> Json:
-        return mapping(
-            self.meta.get(META + "clientCapabilities") if self.modern else session.client.get("capabilities")
-        )
+    @property
+    def log_level(self) -> str | None:
+        level = self.meta.get(META + "logLevel")
+        if level is not None and level not in LEVELS:
+            raise RpcError(INVALID_PARAMS, f"{META}logLevel must be one of: {', '.join(LEVELS)}.")
+        return level
+
+    def refuse_cursor(self) -> None:
+        if self.params.get("cursor") is not None:
+            raise RpcError(INVALID_PARAMS, "The list comes in one page, so there is no cursor.")
 
     async def session(self, *, fresh: bool = False) -> Session:
         """A token's own session, or the one of a handshake, or else the key's standing session."""

@@ -1,18 +1,22 @@
 """MCP's tasks extension. A task is a receipt, under the same id."""
 
+import asyncio
 import contextlib
 
 from django.utils import timezone
 
-from console.mcp import results, rpc
+from console.mcp import caller, results, rpc
 from console.mcp.rpc import Request, RpcError
-from tooling import answers, approvals, gateway, runtime
+from tooling import answers, approvals, gateway, lines, runtime
 from tooling.core.errors import Conflict, NotFound
 from tooling.core.jsontext import Json
 from tooling.gateway import Accepted
 from tooling.ledger.receipts import TRUE_RESULT_LIFE
 from tooling.models import Receipt
 from tooling.models.ledger import LOST
+from tooling.telemetry import spans
+
+QUESTION_SECONDS = 0.5  # how long a poll waits to hear of a question, which may be another process's
 
 
 def declared(request: Request) -> bool:
@@ -31,7 +35,7 @@ def describe(receipt: Receipt) -> Json:
         "lastUpdatedAt": updated.isoformat(),
         "ttlMs": int((kept_until - receipt.created_at).total_seconds() * 1000),
         "pollIntervalMs": 1000,
-        "_meta": {"toolcrib/receipt": {"id": receipt.id, "state": receipt.state}},
+        "_meta": results.receipt_meta(receipt),
     }
 
 
@@ -48,16 +52,32 @@ async def _receipt(request: Request) -> Receipt:
 
 async def get(request: Request) -> Json:
     receipt = await _receipt(request)
+    spans.answering(receipt, earlier=True)
     task = describe(receipt)
     if task["status"] == "completed":
         result = await results.tool_result(Accepted(receipt, earlier=receipt.caller == LOST), modern=True)
         task["result"] = {"resultType": "complete", **result}
+    elif receipt.state == "running" and (question := await _question(request, receipt)):
+        # Keys must differ over a task's life, and an update must say which question it answers.
+        asked = {f"{question['question']}:{key}": value for key, value in question["requests"].items()}
+        task |= {"status": "input_required", "inputRequests": asked}
     return task
 
 
+async def _question(request: Request, receipt: Receipt) -> Json | None:
+    session, news = await request.session(), asyncio.Event()
+    attachment = caller.Attachment(request, session, await caller.declared(request, session))
+    if attachment.caller.capabilities:
+        with attachment.to(receipt.id, news.set, late=True), contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(news.wait(), QUESTION_SECONDS)
+    return attachment.question
+
+
 async def update(request: Request) -> Json:
-    """No task of ours waits for its client's input, so there is nothing to take from an update."""
-    await _receipt(request)
+    receipt = await _receipt(request)
+    for name, response in rpc.mapping(request.params.get("inputResponses")).items():
+        question, _, key = name.partition(":")
+        lines.answer(receipt.id, question, {key: response})
     return {}
 
 

@@ -53,7 +53,7 @@ def git_upstream(repository, **settings):
 
 @functools.cache
 def _git_python():
-    """It needs another major version of the SDK than ours, so uv keeps an environment for it."""
+    """Its dependencies are not ours, so uv keeps an environment for it."""
     if not (shutil.which("uv") and shutil.which("git")):
         pytest.skip("mcp-server-git needs uv and git on PATH")
     command = ["uv", "tool", "run", "--compile-bytecode", "--from", GIT_SERVER, "python", "-c"]

@@ -42,9 +42,9 @@ FIXED = {
 
 
 @contextmanager
-def http_upstream(*flags):
+def http_upstream(*flags, program=__file__):
     """Run this server over HTTP and give its URL. The port is a free one unless the flags name it."""
-    command = [sys.executable, __file__, "--port", "0", *map(str, flags)]
+    command = [sys.executable, program, "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().strip()
@@ -227,7 +227,7 @@ def serve_stdio(server):
     os._exit(0)
 
 
-def main():
+def main(make_server=Server):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, help="serve HTTP and print the URL; 0 takes a free port")
     parser.add_argument("--era", choices=["modern", "handshake"], default="modern")
@@ -239,7 +239,7 @@ def main():
     parser.add_argument("--extra", help="a JSON list of further tool definitions, read again when it changes")
     parser.add_argument("--token", help="the bearer token to demand, or @FILE with the valid ones")
     parser.add_argument("--issuer", help="the OAuth provider to name in the resource metadata")
-    server = Server(parser.parse_args())
+    server = make_server(parser.parse_args())
     if server.options.port is None:
         serve_stdio(server)
     # Deferred because a stdio server starts sooner without it.

@@ -84,7 +84,7 @@ async def test_only_the_callers_own_capabilities_are_declared(pool, routes):
     old, new, rooted = routes("http-handshake"), routes("http-modern"), Agent(capabilities=["roots", "experimental"])
     assert (await seen(pool, old, "a", caller=rooted))["capabilities"] == {"roots": {}}
     assert (await seen(pool, old, "b"))["capabilities"] == {}
-    assert (await seen(pool, old, None, caller=rooted))["capabilities"] == {}
+    assert list((await seen(pool, old, None, caller=rooted))["capabilities"]) == ["elicitation", "sampling"]
     assert list((await seen(pool, new, caller=rooted))["capabilities"]) == ["roots", "extensions"]
     assert list((await seen(pool, new))["capabilities"]) == ["extensions"]
 

@@ -1,27 +1,41 @@
 """The agent's side of a running request, as an upstream may address it."""
 
-from typing import Protocol
+from dataclasses import dataclass
 
+from tooling.core.errors import Rejected
 from tooling.core.jsontext import Json
 
+QUESTIONS = {"elicitation/create": "elicitation", "roots/list": "roots", "sampling/createMessage": "sampling"}
+LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+NOT_ATTACHED = "The upstream asked for input, and the caller is not attached to answer. Call again, and keep waiting."
 
-class Caller(Protocol):
-    @property
-    def capabilities(self) -> Json:
-        """The MCP client capabilities that it declared."""
 
-    @property
-    def wants_progress(self) -> bool: ...
+@dataclass
+class Caller:
+    """What a client declared. Only a `tooling.lines.Line` also reaches that client."""
 
-    @property
-    def log_level(self) -> str | None:
-        """The least severe log level that it asked for."""
+    capabilities: Json  # those of its MCP client capabilities that can be relayed
+    wants_progress: bool = False
+    log_level: str | None = None  # the least severe that it asked for
+    stream: str = ""  # the topic of its own stream, if it has one, for what belongs to no request
 
     def notify(self, method: str, params: Json) -> None:
-        """Pass on a progress or log notification. The caller's own progress token is filled in."""
+        """Pass on a notification. The caller's own progress token is filled in."""
 
     async def ask(self, requests: dict[str, Json]) -> dict[str, Json]:
         """Put elicitation, roots or sampling requests, each `{method, params}`, and return the results by key.
 
         Raises `Rejected` if the caller has gone, lacks the capability, or answers with an error.
         """
+        raise Rejected(NOT_ATTACHED)
+
+    def lacks(self, requests: dict[str, Json]) -> str | None:
+        """Why these requests cannot be put to it, if they cannot."""
+        for request in requests.values():
+            name = QUESTIONS[request["method"]]
+            if name not in self.capabilities:
+                fix = ", or the upstream lacks `roots = true`" if name == "roots" else ""
+                return f"The upstream asked for {name}, which the caller has not declared{fix}."
+            if request["params"].get("mode") == "url" and "url" not in self.capabilities[name]:
+                return "The upstream asked for elicitation by URL, which the caller has not declared."
+        return None

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from tooling.core.errors import Failure, NotSent
+from tooling.core.jsontext import Json
 from tooling.transports.caller import Caller
 from tooling.transports.mcp import bridge, messages, relay, stdio
 from tooling.transports.mcp.conversation import Conversation
@@ -32,7 +34,7 @@ class Upstream:
     """What the connections to one upstream have in common."""
 
     grants: Grants
-    on_list_changed: Callable[[], None]
+    on_list_changed: Callable[[str | None, str], None]  # given the connection's session, and the list's name
     stderr: bytes = b""
     failures: int = 0  # Failed starts in a row, of which the last is:
     failed: tuple[Route, NotSent, float] | None = None
@@ -46,9 +48,15 @@ class Upstream:
 
 class Connection:
     def __init__(
-        self, route: Route, upstream: Upstream, shared: bool, opener: Caller | None, timeout: float, way: Way | None
+        self,
+        route: Route,
+        upstream: Upstream,
+        session: str | None,
+        opener: Caller | None,
+        timeout: float,
+        way: Way | None,
     ) -> None:
-        spec = route.spec
+        spec, shared = route.spec, session is None
         self.id = secrets.token_hex(8)
         self.route = route
         self.way = way or Way(sse := bool(spec.url) and spec.transport == "sse", spec.protocol == "auto" and not sse)
@@ -58,10 +66,10 @@ class Connection:
         self.last_used = time.monotonic()
         self._upstream = upstream
         self._shared = shared
-        self._relay = relay.Relay(shared, opener, upstream.on_list_changed)
-        self._declared = relay.capabilities(opener)
-        if shared:
-            self._declared.pop("roots", None)  # One session's roots must not steer the others' calls.
+        self._relay = relay.Relay(shared, opener, partial(upstream.on_list_changed, session))
+        # The shared connection speaks for any caller, and some servers list a tool only to a client that could answer it.
+        anyone: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {}, **({"roots": {}} if spec.roots else {})}
+        self._declared = anyone if shared else relay.capabilities(opener)
         self._started: asyncio.Future[Conversation | NotSent] = asyncio.get_running_loop().create_future()
         self._ending = asyncio.Event()
         self._reaper: asyncio.TimerHandle | None = None
@@ -142,7 +150,7 @@ class Connection:
                 self._started.set_result(talk)
                 if not talk.open:
                     self.retire()
-                elif self._shared:
+                elif self._shared or talk.stateful:
                     talk.listen()
                 await self._ending.wait()
         except Exception as error:

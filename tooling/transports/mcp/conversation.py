@@ -20,13 +20,16 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from tooling.core.errors import Failure, NoAnswer, NotSent, Rejected
 from tooling.core.jsontext import Json
-from tooling.transports.caller import Caller
+from tooling.transports.caller import LEVELS, Caller
 from tooling.transports.mcp import lean, messages, relay
 from tooling.transports.mcp.endpoint import CONNECT_SECONDS, Endpoint
+from tooling.transports.mcp.subscriptions import Undo
 
 # Some handshake-era servers give no answer at all to a method that they do not know.
 DISCOVER_SECONDS = 5.0
-LEAN_METHODS = ("tools/call",)
+MENTION_SECONDS = 1.0
+# Their progress, logs and questions come on their own stream, so even a shared connection knows whose they are.
+LEAN_METHODS = ("tools/call", "resources/read", "prompts/get")
 CLIENT = {"name": "toolcrib", "version": version("toolcrib")}
 _EXTENSIONS: Json = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 _NAMED_BY = {**inbound.NAME_BEARING_METHODS, **dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), "taskId")}
@@ -53,6 +56,7 @@ class Conversation:
         self._streamable = None if sse else endpoint
         self._on_closed = on_closed
         self._numbers = itertools.count(1)
+        self._level = len(LEVELS)
         self._errands: set[asyncio.Task[None]] = set()
 
     @property
@@ -78,6 +82,7 @@ class Conversation:
         await asyncio.sleep(0)
 
     async def stop(self) -> None:
+        self.open = False
         for task in self._errands:
             task.cancel()
         await asyncio.gather(*self._errands, return_exceptions=True)
@@ -115,19 +120,62 @@ class Conversation:
             with suppress(Rejected, NoAnswer):
                 await self.send("ping", {})
 
+    def offers(self, capability: str) -> Json | None:
+        declared = self.greeting.get("capabilities")
+        found = declared.get(capability) if isinstance(declared, dict) else None
+        return found if isinstance(found, dict) else None
+
     def listen(self) -> None:
-        """Subscribe to a modern upstream's changes of its tool list. In the handshake era they come unasked."""
+        """Subscribe to a modern upstream's changes of its lists. In the handshake era they come unasked."""
+        lists = (name for name in relay.LISTS.values() if (self.offers(name) or {}).get("listChanged"))
+        if self.modern and (wanted := {f"{name}ListChanged": True for name in lists}):
+            self._spawn(self._keep_listening(wanted, lambda: None))
 
-        async def keep_listening() -> None:
-            while True:
+    async def _keep_listening(self, wanted: Json, on_acknowledged: Callable[[], None]) -> None:
+        while True:
+            number = next(self._numbers)
+            self._relay.acknowledgements[number] = on_acknowledged
+            try:
                 with suppress(Failure):
-                    await self._exchange(next(self._numbers), "subscriptions/listen", wanted, None, None, 0)
-                await asyncio.sleep(5)
+                    await self._exchange(number, "subscriptions/listen", {"notifications": wanted}, None, None, 0)
+            except asyncio.CancelledError:
+                if self.open:
+                    self._spawn(self._dispatcher.notify("notifications/cancelled", {"requestId": number}))
+                raise
+            finally:
+                del self._relay.acknowledgements[number]
+            await asyncio.sleep(5)
 
-        wanted = {"notifications": {"toolsListChanged": True}}
-        match self.greeting:
-            case {"capabilities": {"tools": {"listChanged": True}}} if self.modern:
-                self._spawn(keep_listening())
+    async def subscribe(self, uri: str, caller: Caller) -> None:
+        await self._relay.subscriptions.add(uri, caller, self._subscribe)
+
+    async def unsubscribe(self, uri: str, caller: Caller) -> None:
+        self._relay.subscriptions.remove(uri, caller)
+
+    async def _subscribe(self, uri: str) -> Undo:
+        if not self.modern:
+            await self.send("resources/subscribe", {"uri": uri})
+            return lambda: self._spawn(self._mention("resources/unsubscribe", {"uri": uri}))
+        acknowledged = asyncio.Event()
+        listening = self._spawn(self._keep_listening({"resourceSubscriptions": [uri]}, acknowledged.set))
+        try:
+            await acknowledged.wait()
+        except asyncio.CancelledError:
+            listening.cancel()
+            raise
+        return listening.cancel
+
+    async def log_from(self, level: str) -> None:
+        """Have a handshake-era upstream log as much as any caller wants. Each modern request carries its own level."""
+        if not self.modern and LEVELS.index(level) < self._level and self.offers("logging") is not None:
+            self._level = LEVELS.index(level)
+            await self._mention("logging/setLevel", {"level": level})
+
+    async def _mention(self, method: str, params: Json) -> None:
+        """A request whose answer does not matter."""
+        with suppress(Failure, TimeoutError):
+            async with asyncio.timeout(MENTION_SECONDS):
+                await self._exchange(next(self._numbers), method, params, None, None, MENTION_SECONDS)
 
     async def send(
         self,

@@ -1,4 +1,4 @@
-"""A `tools/call` over streamable HTTP as one POST, which costs a fraction of the SDK's way."""
+"""A call or a read over streamable HTTP as one POST, which costs a fraction of the SDK's way."""
 
 import asyncio
 from collections.abc import Callable

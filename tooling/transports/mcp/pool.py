@@ -21,14 +21,22 @@ from tooling.transports.mcp.route import Listing, Route
 
 T = TypeVar("T")
 BACK_OFF_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5)
+DEBOUNCE_SECONDS = 1.0
 MESSAGE_CHARACTERS = 2000
 
 
 class Pool:
     """Belongs to one event loop. `session=None` names an upstream's shared connection."""
 
-    def __init__(self, on_list_changed: Callable[[str], None], oauth_store: OAuthStore, redirect_uri: str) -> None:
-        self._on_list_changed = on_list_changed
+    def __init__(
+        self,
+        on_tools_changed: Callable[[str], None],
+        oauth_store: OAuthStore,
+        redirect_uri: str,
+        on_list_changed: Callable[[str, str | None, str], None] = lambda upstream, session, name: None,
+    ) -> None:
+        self._on_tools_changed, self._on_list_changed = on_tools_changed, on_list_changed
+        self._changed_again: dict[tuple[str, str | None, str], bool] = {}
         self._grants = Grants(oauth_store, redirect_uri)
         self._upstreams: dict[str, Upstream] = {}
         self._current: dict[tuple[str, str | None], Connection] = {}
@@ -68,7 +76,9 @@ class Pool:
         return await self._use(route, session, timeout, caller, send)
 
     async def connect(self, route: Route, session: str | None, timeout: float, caller: Caller | None = None) -> str:
-        async def identify(connection: Connection, _: Conversation) -> str:
+        async def identify(connection: Connection, talk: Conversation) -> str:
+            if caller and caller.log_level:
+                await talk.log_from(caller.log_level)
             return connection.id
 
         return await self._use(route, session, timeout, caller, identify)
@@ -136,7 +146,7 @@ class Pool:
             self._make_room(route)
         shared = self._current.get((route.name, None))
         way = shared.way if shared and shared.talk and not shared.retired and shared.route == route else None
-        connection = self._current[key] = Connection(route, upstream, session is None, caller, timeout, way)
+        connection = self._current[key] = Connection(route, upstream, session, caller, timeout, way)
         self._running.add(connection)
         connection.task.add_done_callback(lambda _: self._forget(key, connection))
         return connection
@@ -162,8 +172,26 @@ class Pool:
 
     def _upstream(self, name: str) -> Upstream:
         if name not in self._upstreams:
-            self._upstreams[name] = Upstream(self._grants, partial(self._on_list_changed, name))
+            self._upstreams[name] = Upstream(self._grants, partial(self._list_changed, name))
         return self._upstreams[name]
+
+    def _list_changed(self, upstream: str, session: str | None, name: str) -> None:
+        """The first notice counts at once. Those that follow within the pause count as one, at its end."""
+        key = upstream, None if name == "tools" else session, name
+        if key in self._changed_again:
+            self._changed_again[key] = True
+            return
+
+        def pause_over() -> None:
+            if self._changed_again.pop(key):
+                self._list_changed(*key)
+
+        self._changed_again[key] = False
+        asyncio.get_running_loop().call_later(DEBOUNCE_SECONDS, pause_over)
+        if name == "tools":
+            self._on_tools_changed(upstream)
+        else:
+            self._on_list_changed(*key)
 
 
 def _back_off(upstream: Upstream, route: Route) -> None:

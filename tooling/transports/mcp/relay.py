@@ -8,10 +8,10 @@ from mcp_types import INVALID_REQUEST, METHOD_NOT_FOUND
 
 from tooling.core.errors import Rejected
 from tooling.core.jsontext import Json
-from tooling.transports.caller import Caller
+from tooling.transports.caller import LEVELS, QUESTIONS, Caller
+from tooling.transports.mcp.subscriptions import Subscriptions
 
-QUESTIONS = {"elicitation/create": "elicitation", "roots/list": "roots", "sampling/createMessage": "sampling"}
-LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+LISTS = {f"notifications/{name}/list_changed": name for name in ("tools", "resources", "prompts")}
 
 
 def capabilities(caller: Caller | None) -> Json:
@@ -29,11 +29,13 @@ async def ask(caller: Caller | None, requests: dict[str, Json]) -> dict[str, Jso
 
 
 class Relay:
-    def __init__(self, shared: bool, opener: Caller | None, on_list_changed: Callable[[], None]) -> None:
+    def __init__(self, shared: bool, opener: Caller | None, on_list_changed: Callable[[str], None]) -> None:
         self._shared = shared
         self._latest = None if shared else opener
         self._on_list_changed = on_list_changed
         self._waiting: dict[int, Caller | None] = {}
+        self.subscriptions = Subscriptions()
+        self.acknowledgements: dict[object, Callable[[], None]] = {}  # awaited, by `subscriptions/listen` request
         self.abandoned = False  # Whether the upstream may still be at work on a request that nobody awaits.
 
     @contextmanager
@@ -55,8 +57,14 @@ class Relay:
         return next(filter(None, reversed(callers)), self._latest)
 
     def notify(self, caller: Caller | None, method: str, params: Json) -> None:
-        if method == "notifications/tools/list_changed":
-            self._on_list_changed()
+        if method in LISTS:
+            self._on_list_changed(LISTS[method])
+        elif method == "notifications/resources/updated":
+            self.subscriptions.updated(params)
+        elif method == "notifications/subscriptions/acknowledged":
+            match params:
+                case {"_meta": {"io.modelcontextprotocol/subscriptionId": int(n)}} if n in self.acknowledgements:
+                    self.acknowledgements[n]()
         elif method == "notifications/progress":
             token = params.get("progressToken")
             if isinstance(token, int) and (caller := self._waiting.get(token)) and caller.wants_progress:
@@ -73,6 +81,8 @@ class Relay:
             return {}
         if method not in QUESTIONS:
             raise MCPError(METHOD_NOT_FOUND, "Method not found")
+        if method == "roots/list" and self._shared:
+            raise MCPError(INVALID_REQUEST, "Sessions share this connection, so none of them sets its roots.")
         try:
             return (await ask(caller, {"question": {"method": method, "params": params}}))["question"]
         except Rejected as refusal:

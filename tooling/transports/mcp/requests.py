@@ -1,4 +1,4 @@
-"""Requests that take several exchanges: every page of a tool list, and a call that asks for input."""
+"""Requests that take several exchanges: every page of a list, a call that asks for input, and a task's result."""
 
 import asyncio
 from typing import Any
@@ -8,19 +8,25 @@ from mcp_types import METHOD_NOT_FOUND, SERVER_INFO_META_KEY
 from tooling.core import limits
 from tooling.core.errors import Failure, NoAnswer, NotSent, Rejected
 from tooling.core.jsontext import Json
-from tooling.transports.caller import Caller
+from tooling.transports.caller import QUESTIONS, Caller
 from tooling.transports.mcp import relay
 from tooling.transports.mcp.conversation import Conversation
 from tooling.transports.mcp.route import Listing
 
 INPUT_ROUNDS = 32
+LISTS = {
+    "tools/list": "tools",
+    "resources/list": "resources",
+    "resources/templates/list": "resourceTemplates",
+    "prompts/list": "prompts",
+}
 
 
 async def list_tools(talk: Conversation) -> Listing:
     instructions, capabilities = talk.greeting.get("instructions"), talk.greeting.get("capabilities")
     capabilities = capabilities if isinstance(capabilities, dict) else {}
     try:
-        tools = await _pages(talk)
+        tools = await _pages(talk, "tools/list")
     except Rejected as refusal:
         if "tools" in capabilities or (refusal.rpc or {}).get("code") != METHOD_NOT_FOUND:
             raise
@@ -29,24 +35,27 @@ async def list_tools(talk: Conversation) -> Listing:
     return Listing(tools, instructions, capabilities, talk.protocol, talk.stateful)
 
 
-async def _pages(talk: Conversation) -> list[Any]:
-    tools: list[Any] = []
+async def _pages(talk: Conversation, method: str) -> list[Any]:
+    field = LISTS[method]
+    items: list[Any] = []
     cursors: set[str] = set()
     params: Json = {}
     while True:
-        page = await talk.send("tools/list", params)
-        if not isinstance(page.get("tools"), list):
-            raise NoAnswer("The upstream's answer is not a list of tools.")
-        tools += page["tools"]
-        if len(tools) > limits.TOOLS or len(cursors) > limits.TOOLS:
-            raise Failure(f"The upstream's list runs past the limit of {limits.TOOLS:,} tools.", "limit_exceeded")
+        page = await talk.send(method, params)
+        if not isinstance(page.get(field), list):
+            raise NoAnswer(f"The upstream's answer is not a list of {field}.")
+        items += page[field]
+        if len(items) > limits.TOOLS or len(cursors) > limits.TOOLS:
+            raise Failure(f"The upstream's list runs past the limit of {limits.TOOLS:,} {field}.", "limit_exceeded")
         cursor = page.get("nextCursor")
         # An empty cursor is a real one in the modern era. Older servers send it to mean the end.
         if not isinstance(cursor, str) or not (cursor or talk.modern):
-            return tools
+            return items
         if cursor in cursors:
-            message = f"The upstream's list repeats a cursor, so it would run past the limit of {limits.TOOLS:,} tools."
-            raise Failure(message, "limit_exceeded")
+            message = (
+                f"The upstream's list repeats a cursor, so it would run past the limit of {limits.TOOLS:,} {field}"
+            )
+            raise Failure(f"{message}.", "limit_exceeded")
         cursors.add(cursor)
         params = {"cursor": cursor}
 
@@ -55,9 +64,16 @@ async def complete(
     talk: Conversation, method: str, params: Json, caller: Caller | None, schema: Json | None, patience: float
 ) -> Json:
     """A request's final result, or the task that stands for it."""
-    if talk.modern and method == "logging/setLevel":
-        return {}  # Each modern request carries its caller's level.
+    if method in LISTS:
+        return {LISTS[method]: await _pages(talk, method)}
+    if caller and method in ("resources/subscribe", "resources/unsubscribe"):
+        await (talk.subscribe if method == "resources/subscribe" else talk.unsubscribe)(params["uri"], caller)
+        return {}
+    if "task" in params and talk.modern:  # Only the handshake era has its client ask for a task.
+        params = {name: value for name, value in params.items() if name != "task"}
     result = await talk.send(method, params, caller, schema, patience)
+    if not talk.modern and (method == "tasks/get" or "task" in params):
+        return await _handshake_task(talk, method, result, caller)
     for rounds in range(INPUT_ROUNDS):
         if result.get("resultType") != "input_required":
             break
@@ -69,23 +85,37 @@ async def complete(
     return _unwrap(method, result)
 
 
+async def _handshake_task(talk: Conversation, method: str, result: Json, caller: Caller | None) -> Json:
+    """The tasks of 2025-11-25 in the modern shape. There `tasks/result` gives the result, and carries any question."""
+    if method != "tasks/get":
+        task = result.get("task")
+        return _unwrap(method, task | {"resultType": "task"} if isinstance(task, dict) else result)
+    if result.get("status") not in ("completed", "failed", "input_required"):
+        return result
+    try:
+        final = await talk.send("tasks/result", {"taskId": result.get("taskId")}, caller)
+    except Rejected as refusal:
+        if not refusal.rpc or result["status"] == "completed":
+            raise
+        return {"status": "failed", "error": refusal.rpc}
+    return {"status": "completed", "result": _unwrap("tools/call", final)}
+
+
 async def _answers(result: Json, caller: Caller | None, rounds: int) -> Json:
     state = {"requestState": result["requestState"]} if isinstance(result.get("requestState"), str) else {}
     questions = result.get("inputRequests")
     if state and not questions:
         await asyncio.sleep(min(0.05 * 2**rounds, 1))
         return state
-    if not (isinstance(questions, dict) and questions and all(map(_is_question, questions.values()))):
+    if not (isinstance(questions, dict) and questions and all(map(is_question, questions.values()))):
         raise NoAnswer("The upstream asked for input in a way that could not be read.")
     questions = {key: {"params": {}, **question} for key, question in questions.items()}
     return state | {"inputResponses": await relay.ask(caller, questions)}
 
 
-def _is_question(value: Any) -> bool:
+def is_question(value: Any) -> bool:
     return (
-        isinstance(value, dict)
-        and str(value.get("method")) in relay.QUESTIONS
-        and isinstance(value.get("params", {}), dict)
+        isinstance(value, dict) and str(value.get("method")) in QUESTIONS and isinstance(value.get("params", {}), dict)
     )
 
 

@@ -18,7 +18,7 @@ class Route:
     def server(self) -> tuple[object, ...]:
         """What a connection cannot change without starting again."""
         spec = self.spec
-        return spec.url, spec.transport, spec.command, spec.args, spec.env, spec.cwd, spec.protocol
+        return spec.url, spec.transport, spec.command, spec.args, spec.env, spec.cwd, spec.protocol, spec.roots
 
     def mask(self, text: str) -> str:
         """An upstream's words, without the values of ours that it may have quoted."""

@@ -20,7 +20,7 @@ from mcp_types import JSONRPCRequest, jsonrpc_message_adapter
 from tooling.core import jsontext, limits
 from tooling.core.errors import NotSent
 from tooling.core.specs import UpstreamSpec
-from tooling.transports.mcp import messages
+from tooling.transports.mcp import messages, warden
 
 GRACE_SECONDS = 1.0
 UNREAD_BYTES = 8 * limits.REQUEST_BYTES
@@ -37,6 +37,7 @@ class Child(asyncio.SubprocessProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
+        self.group = self._process.get_pid()
         self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
@@ -72,7 +73,7 @@ class Child(asyncio.SubprocessProtocol):
 
     async def stop(self) -> None:
         """Close its input, then end its whole process group, gently first."""
-        group = self._process.get_pid()
+        group = self.group
         self._stdin.close()
         try:
             with suppress(TimeoutError):
@@ -106,7 +107,11 @@ async def spawn(spec: UpstreamSpec, on_stderr: Callable[[bytes], None]) -> Async
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "it holds a character that a command cannot"
         raise NotSent(f"The upstream could not be started; check its command and cwd ({cause}).") from None
+    warden.watch(child.group)
     try:
         yield child.incoming, child
     finally:
-        await child.stop()
+        try:
+            await child.stop()
+        finally:
+            warden.release(child.group)

@@ -1,0 +1,76 @@
+"""The official conformance suite against Toolcrib, with our own fixture upstream behind it."""
+
+import json
+import socket
+import socketserver
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+
+import pytest
+import yaml
+
+from tests.support import node, upstream_full
+from tests.support.server import Toolcrib
+from tests.support.upstream import http_upstream
+
+
+class AddKey(socketserver.BaseRequestHandler):
+    """The suite can send no credential. This passes bytes on untouched, but for one header after each request line."""
+
+    def handle(self):
+        with socket.create_connection(("127.0.0.1", self.server.behind)) as behind:
+            threading.Thread(target=pump, args=[behind, self.request, b""], daemon=True).start()
+            pump(self.request, behind, b"Authorization: Bearer %b\r\n" % self.server.key.encode())
+
+
+def pump(source, sink, header):
+    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with suppress(OSError):
+        while data := source.recv(65536):
+            sink.sendall(data.replace(b" /mcp HTTP/1.1\r\n", b" /mcp HTTP/1.1\r\n" + header, 1))
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def with_key(server, key):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), AddKey) as proxy:
+        proxy.behind, proxy.key, proxy.daemon_threads = server.port, key, True
+        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_address[1]}/mcp"
+        finally:
+            proxy.shutdown()
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    node.node(22), node.package("conformance")
+    with http_upstream(program=upstream_full.__file__) as behind:
+        config = {
+            "upstreams": {"fixture": {"url": behind, "prefix": "", "roots": True, "on_change": "accept"}},
+            "agents": {"suite": {"groups": ["fixture"], "refresh": "auto"}},
+            "rules": {"all": {"action": "allow"}},
+        }
+        with (
+            Toolcrib(tmp_path_factory.mktemp("gateway"), config) as server,
+            with_key(server, server.key("suite")) as url,
+        ):
+            yield url
+
+
+@pytest.mark.parametrize(("version", "count"), [("2025-11-25", 30), ("2026-07-28", 37)])
+def test_every_scored_scenario_passes(url, tmp_path, version, count):
+    scored = yaml.safe_load((node.package("conformance") / f"requirements/{version}.yaml").read_text())["server"]
+    assert len(scored) == count
+    command = [node.node(22), node.script("conformance"), "server", "--url", url, "--requirements", version]
+    done = subprocess.run([*command, "-o", tmp_path], capture_output=True, text=True)
+    faults = {}
+    for scenario in scored:
+        (report,) = tmp_path.glob(f"server-{scenario}-20*/checks.json")
+        checks = json.loads(report.read_text())
+        assert any(check["status"] in ("SUCCESS", "FAILURE") for check in checks), checks
+        faults |= {(scenario, c["id"]): c.get("errorMessage") for c in checks if c["status"] == "FAILURE"}
+    assert faults == {}
+    assert done.returncode == 0, done.stdout[-3000:]
