@@ -1,0 +1,85 @@
+"""Agents: what each is granted, what its next session would see, its keys, and how to connect it."""
+
+from datetime import timedelta
+
+from django import forms
+from django.conf import settings
+from django.db.models import Count, F, Max, Q
+from django.http import HttpResponse
+from django.shortcuts import render
+from django.urls import path
+from django.utils import timezone
+
+from console.views import entries, folds
+from console.views.entry_forms import valid
+from console.views.frame import PageRequest, page
+from console.views.sessions import with_counts
+from tooling import keys, previews, worlds
+from tooling.core import limits, setups
+from tooling.core.errors import NotFound
+from tooling.models import Credential
+
+
+class KeyForm(forms.Form):
+    label = forms.CharField(
+        required=False,
+        max_length=limits.LABEL_CHARACTERS,
+        widget=forms.TextInput({"placeholder": "Where it will be used"}),
+    )
+    days = forms.TypedChoiceField(
+        label="Expires",
+        required=False,
+        coerce=int,
+        choices=[("", "Never"), (1, "In a day"), (30, "In 30 days"), (90, "In 90 days"), (365, "In a year")],
+    )
+
+
+@page("read")
+def index(request: PageRequest) -> HttpResponse:
+    world = worlds.latest()
+    in_force = Q(revoked_at=None) & (Q(expires_at=None) | Q(expires_at__gt=timezone.now()))
+    held = Credential.objects.filter(kind="agent").values("agent")
+    uses = {row["agent"]: row for row in held.annotate(count=Count("id", filter=in_force), last=Max("last_used_at"))}
+    rows = folds.paged(request, list(world.agents))
+    agents = [(name, world.agents[name], uses.get(name), entries.pause_of(world, "agent", name)) for name in rows]
+    return render(request, "agents/index.html", {"rows": rows, "agents": agents})
+
+
+def _page(request: PageRequest, name: str, key: str = "") -> HttpResponse:
+    world = worlds.latest()
+    if name not in world.agents:
+        raise NotFound("There is no such agent. If it was removed, its sessions and receipts remain.")
+    mcp_url = f"{settings.PUBLIC_URL}/mcp"
+    credentials = Credential.objects.filter(kind="agent", agent=name)
+    context = {
+        **entries.about("agents", name),
+        **folds.table(request, previews.new_session(world, name)),
+        "spec": world.agents[name],
+        "pause": entries.pause_of(world, "agent", name),
+        "rules": [rule for rule in world.rules if rule.covers(name)],
+        "sessions": with_counts().filter(agent=name).order_by("-id")[:5],
+        "credentials": credentials.order_by(F("revoked_at").desc(nulls_first=True), "-id")[:200],
+        "key": key,
+        "key_form": KeyForm(),
+        "mcp_url": mcp_url,
+        "setups": {client: setups.snippet(client, mcp_url, key or "YOUR_KEY") for client in setups.CLIENTS},
+    }
+    return render(request, "agents/show.html", context)
+
+
+@page("read")
+def show(request: PageRequest, name: str) -> HttpResponse:
+    return _page(request, name)
+
+
+@page("administer", "POST")
+def make_key(request: PageRequest, name: str) -> HttpResponse:
+    """The answer is the one place where the key is ever shown."""
+    given = valid(KeyForm(request.POST))
+    expires_at = timezone.now() + timedelta(days=given["days"]) if given["days"] else None
+    return _page(
+        request, name, keys.issue("agent", name, request.user.username, label=given["label"], expires_at=expires_at)
+    )
+
+
+urlpatterns = [path("agents", index), path("agents/<name>", show), path("agents/<name>/keys", make_key)]

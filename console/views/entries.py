@@ -1,0 +1,134 @@
+"""Make, edit and remove agents, groups, checks, upstreams and tools' settings, with a preview of the outcome."""
+
+from typing import Any
+from urllib.parse import quote
+
+from django.contrib import messages
+from django.http import HttpResponse
+from django.shortcuts import render
+from django.urls import path
+
+from console.views import folds
+from console.views.entry_forms import FORMS, EntryForm
+from console.views.frame import PageRequest, back, page
+from tooling import connecting, previews, worlds
+from tooling.configuration import Report
+from tooling.core import configfile
+from tooling.core.errors import Failure, Forbidden, NotFound, SignInNeeded
+from tooling.core.specs import KINDS
+from tooling.core.world import Pause, World
+from tooling.editing import Draft
+from tooling.models import ENTRIES, Entry
+
+SHIFTS_SHOWN = 200  # for each agent
+
+
+def about(kind: str, name: str) -> dict[str, Any]:
+    """For `catalog/entry.html`: who last changed an entry, and whether the console may."""
+    row = ENTRIES[kind].objects.filter(name=name).first()
+    host_only = bool(row and KINDS[kind].model_validate(row.spec).host_only)
+    return {"kind": kind, "word": kind.removesuffix("s"), "name": name, "entry": row, "host_only": host_only}
+
+
+def pause_of(world: World, kind: str, name: str) -> Pause | None:
+    return next((pause for pause in world.pauses if (pause.kind, pause.target) == (kind, name)), None)
+
+
+def _page_of(kind: str, name: str) -> str:
+    return f"/{kind}/{quote(name, safe='')}"
+
+
+def _editable(world: World, kind: str, name: str) -> dict[str, Any]:
+    """A tool, or an upstream's own group, exists before it has an entry."""
+    found = about(kind, name)
+    implied = {"groups": world.upstreams, "tools": (tool.full_name for tool in world.tools.values())}.get(kind, ())
+    if found["entry"] is None and name not in implied:
+        raise NotFound(f"There is no such {found['word']} to change.")
+    if found["host_only"]:
+        raise Forbidden(f"[{kind}.{name}] runs code or reads the host, so only `toolcrib apply` can set it.")
+    return found
+
+
+def _outcome(report: Report) -> dict[str, Any]:
+    """For `catalog/preview.html`."""
+    changed = {f"{change.kind}.{change.name}" for change in report.changes}
+    return {
+        "report": report,
+        "warnings": [text for e, texts in configfile.warnings(report.after).items() if e in changed for text in texts],
+        "effects": [
+            (agent, before, after, folds.compared(shifts[:SHIFTS_SHOWN]), max(len(shifts) - SHIFTS_SHOWN, 0))
+            for agent, before, after, shifts in previews.effects(report)
+        ],
+    }
+
+
+def _answer(request: PageRequest, part: str, context: dict[str, Any]) -> HttpResponse:
+    """The form is never sent back, since it may hold secrets. Without htmx this is a page of its own."""
+    return render(request, part if request.htmx else "catalog/answer.html", context | {"part": part})
+
+
+def preview(request: PageRequest, draft: Draft) -> HttpResponse:
+    return _answer(request, "catalog/preview.html", _outcome(draft.apply(request.user.username, dry_run=True)))
+
+
+def _trial(request: PageRequest, form: EntryForm) -> HttpResponse:
+    entry = form.values()
+    context: dict[str, Any]
+    try:
+        context = {"tools": connecting.trial(form.cleaned_data["name"], entry, request.user.username)}
+    except SignInNeeded:
+        context = {"sign_in": True}
+    except Failure as failure:
+        context = {"failure": str(failure)}
+    return _answer(request, "upstreams/trial.html", context)
+
+
+@page("administer", "GET", "POST")
+def edit(request: PageRequest, kind: str, name: str = "") -> HttpResponse:
+    """With no name it makes a new entry."""
+    world = worlds.latest()
+    found = _editable(world, kind, name) if name else {"kind": kind, "word": kind.removesuffix("s")}
+    row: Entry | None = found.get("entry")
+    spec = {key: field.default for key, field in KINDS[kind].model_fields.items()} | (row.spec if row else {})
+    if oauth := spec.get("oauth"):
+        spec["oauth"] = {"grant": "browser"} | oauth
+    posted = request.POST if request.method == "POST" else None
+    form = FORMS[kind](posted, world, name, spec, row.version if row else 0)
+    if posted is None:
+        return render(request, "catalog/edit.html", found | {"form": form})
+    if "test" in posted and kind == "upstreams" and not name:
+        return _trial(request, form)
+    draft, values = Draft(), form.values()
+    saved = name or form.cleaned_data["name"]
+    draft.change(kind, saved, values, form.cleaned_data["version"] if name else 0)
+    if "preview" in posted:
+        return preview(request, draft)
+    report = draft.apply(request.user.username)
+    for text in configfile.warnings(report.after).get(f"{kind}.{saved}", ()):
+        messages.warning(request, text)
+    to = _page_of(kind, saved)
+    if kind == "upstreams":
+        connecting.sync(saved, request.user.username)
+        to += "" if name else "/review"
+    return back(request, "Saved." if report.changes else "Nothing was changed.", to)
+
+
+@page("administer", "GET", "POST")
+def remove(request: PageRequest, kind: str, name: str) -> HttpResponse:
+    found, draft = _editable(worlds.latest(), kind, name), Draft()
+    if request.method != "POST":
+        draft.remove(kind, name)
+        return render(
+            request, "catalog/remove.html", found | _outcome(draft.apply(request.user.username, dry_run=True))
+        )
+    version = request.POST.get("version", "")
+    draft.remove(kind, name, int(version) if version.isdecimal() and len(version) < 10 else 0)
+    draft.apply(request.user.username)
+    return back(request, f"Removed [{kind}.{name}].", f"/{kind}")
+
+
+urlpatterns = [
+    *(path(f"new/{kind[:-1]}", edit, {"kind": kind}) for kind in FORMS if kind != "tools"),
+    *(path(f"edit/{kind[:-1]}/<path:name>", edit, {"kind": kind}) for kind in FORMS),
+    *(path(f"remove/{kind[:-1]}/<path:name>", remove, {"kind": kind}) for kind in FORMS),
+]

@@ -1,0 +1,49 @@
+"""Groups: the tools that are granted and disclosed together."""
+
+from collections import Counter
+from typing import Any
+
+from django.http import HttpResponse
+from django.shortcuts import render
+from django.urls import path
+
+from console.views import entries, folds, tools
+from console.views.frame import PageRequest, page
+from tooling import worlds
+from tooling.core.errors import NotFound
+from tooling.core.specs import BUILTIN_GROUPS
+from tooling.core.world import World
+
+
+def _group(world: World, name: str) -> dict[str, Any]:
+    spec = world.group(name)
+    return {
+        "name": name,
+        "spec": spec,
+        "built_in": name in BUILTIN_GROUPS,
+        "is_upstream": name in world.upstreams,
+        "agents": [agent for agent, granted in world.agents.items() if name in granted.groups],
+        "checks": [(check, world.verdicts.get(check)) for check in spec.checks],
+    }
+
+
+@page("read")
+def index(request: PageRequest) -> HttpResponse:
+    world = worlds.latest()
+    sizes = Counter(name for tool in world.tools.values() if not tool.scope for name in world.groups_of(tool))
+    rows = folds.paged(request, sorted(world.group_names, key=lambda name: name in BUILTIN_GROUPS))
+    groups = [_group(world, name) | {"size": sizes[name]} for name in rows]
+    return render(request, "groups/index.html", {"rows": rows, "groups": groups})
+
+
+@page("read")
+def show(request: PageRequest, name: str) -> HttpResponse:
+    world = worlds.latest()
+    if name not in world.group_names:
+        raise NotFound("There is no such group. If it was removed, the page of acts says when, and by whom.")
+    held = [tool for tool in world.tools.values() if not tool.scope and name in world.groups_of(tool)]
+    context = entries.about("groups", name) | _group(world, name) | tools.listed(request, world, held)
+    return render(request, "groups/show.html", context)
+
+
+urlpatterns = [path("groups", index), path("groups/<name>", show)]

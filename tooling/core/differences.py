@@ -1,0 +1,81 @@
+"""How two catalogs differ, and how two definitions do."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tooling.core import jsontext
+from tooling.core.catalog import Catalog, Entry
+
+_WORDS = re.compile(r"\w+|\W")
+_MOST_WORDS = 1000  # matching is quadratic
+
+Place = tuple[str | int, ...]
+Run = tuple[bool, str]  # whether the other side lacks it, and the text
+
+
+class Shift(NamedTuple):
+    kind: str  # added, removed or changed, as in a drift; or "reason", where the agent would notice nothing
+    name: str
+    before: Entry | None
+    after: Entry | None
+
+
+def shifts(before: Catalog, after: Catalog) -> list[Shift]:
+    kinds = {name: kind for kind, names in before.drift_to(after)._asdict().items() for name in names}
+    for name in before.by_name | after.by_name:
+        old, new = before.by_name.get(name), after.by_name.get(name)
+        if (old and old.reason) != (new and new.reason):
+            kinds.setdefault(name, "reason")
+    return [Shift(kind, name, before.by_name.get(name), after.by_name.get(name)) for name, kind in kinds.items()]
+
+
+class Difference(NamedTuple):
+    place: str
+    before: list[Run]  # empty where that side has nothing at this place
+    after: list[Run]
+
+
+def between(before: Any, after: Any) -> list[Difference]:
+    """Every value that differs, whole, by its place. None stands for a side that does not exist."""
+    old, new = ({} if side is None else dict(_leaves(side)) for side in (before, after))
+    found = []
+    for place in new | old:
+        sides = [[side[place]] if place in side else [] for side in (old, new)]
+        if jsontext.canonical(sides[0]) != jsontext.canonical(sides[1]):
+            found.append(Difference(_in_words(place), *_runs(*sides)))
+    return found
+
+
+def _leaves(document: Any) -> Iterator[tuple[Place, Any]]:
+    """A list of plain values is one leaf, so that an insertion does not shift all that follows it."""
+    stack: list[tuple[Place, Any]] = [((), document)]
+    while stack:
+        place, value = stack.pop()
+        if isinstance(value, dict) and value:
+            stack += [((*place, key), item) for key, item in reversed(value.items())]
+        elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+            stack += [((*place, index), item) for index, item in reversed(list(enumerate(value)))]
+        else:
+            yield place, value
+
+
+def _in_words(place: Place) -> str:
+    steps = (f".{s}" if isinstance(s, str) and re.fullmatch(r"[\w$-]+", s) else f"[{jsontext.dumps(s)}]" for s in place)
+    return "".join(steps).removeprefix(".")
+
+
+def _runs(before: list[Any], after: list[Any]) -> tuple[list[Run], list[Run]]:
+    as_text = all(isinstance(value, str) and value for value in (*before, *after))  # else "1" would look like 1
+    old, new = ([value if as_text else jsontext.dumps(value) for value in side] for side in (before, after))
+    if not (old and new):
+        return [(False, text) for text in old], [(False, text) for text in new]
+    a, b = _WORDS.findall(old[0]), _WORDS.findall(new[0])
+    if max(len(a), len(b)) > _MOST_WORDS:
+        return [(True, old[0])], [(True, new[0])]
+    steps = difflib.SequenceMatcher(str.isspace, a, b).get_opcodes()
+    return (
+        [(tag != "equal", "".join(a[start:end])) for tag, start, end, _, _ in steps if end > start],
+        [(tag != "equal", "".join(b[start:end])) for tag, _, _, start, end in steps if end > start],
+    )
