@@ -197,6 +197,7 @@ class Migration(migrations.Migration):
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
                 ("through", models.BigIntegerField(default=0)),
+                ("lookups", tooling.models.fields.JsonText(default=dict)),
                 ("version", models.BigIntegerField(default=0)),
             ],
         ),

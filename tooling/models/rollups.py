@@ -2,6 +2,8 @@
 
 from django.db import models
 
+from tooling.models.fields import JsonText
+
 
 class Rollup(models.Model):
     """What one facet's value came to in the `step` seconds from `start`. `start` is a Unix time."""
@@ -29,4 +31,5 @@ class RollupMark(models.Model):
     """The one row. It changes in the same transaction as the counts, and only if `version` is still as it was read."""
 
     through = models.BigIntegerField(default=0)  # the last event that was counted
+    lookups = JsonText(default=dict)  # the caches' totals when they were last counted, by CACHE/RESULT
     version = models.BigIntegerField(default=0)
