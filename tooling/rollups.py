@@ -6,17 +6,17 @@ or before a mark. The rest are few, and are counted as they are read: the open, 
 
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from django.db import connection, transaction
 
-from tooling import telemetry
-from tooling.core import ids, lifecycle, tallies
-from tooling.core.tallies import RANGES, Call, Key, Range, Tallies, Tally
+from tooling.core import ids, lifecycle, periods
+from tooling.core.periods import RANGES, Call, Key, Range, Sum, Sums
 from tooling.ledger import sql
 from tooling.models import Rollup, RollupMark
+from tooling.telemetry import metrics, tallies
 
 BATCH = 20_000  # events
 UNCOUNTED = 50_000  # the most events past the mark that a reader takes on
@@ -32,7 +32,8 @@ _ENDED = (
     f" WHERE r.id = e.receipt_id AND e.kind IN {_ENDINGS}"
 )
 _ADD = """
-    INSERT INTO tooling_rollup AS r (step, facet, start, name, state, error, count, timed, ms, longest, earliest, latest)
+    INSERT INTO tooling_rollup AS r
+        (step, facet, start, name, state, error, count, timed, ms, longest, earliest, latest)
     VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)
     ON CONFLICT (step, facet, start, name, state, error) DO UPDATE SET
         count = r.count + excluded.count, timed = r.timed + excluded.timed, ms = r.ms + excluded.ms,
@@ -53,27 +54,30 @@ _STORED = """
 """
 _FACETS = ("state", "latency", "cache", "tool", "agent")
 
-_saved_lookups: Counter[tuple[str, str]] = Counter()
 _horizon = (0, 0)  # on PostgreSQL: an event's id, and a transaction's that began after it was written
 
 
 def update() -> None:
     """Any number of processes may run this at once, and be killed at any point."""
-    _save_lookups()
     mark = RollupMark.objects.get_or_create(pk=1)[0]
-    last = _last_settled(mark.through)
-    while mark.through < last:
+    last, lookups = max(_last_settled(mark.through), mark.through), _lookups()
+    while mark.through < last or lookups != mark.lookups:
         batch = sql.rows(
             "SELECT id FROM tooling_event WHERE id > %s ORDER BY id LIMIT 1 OFFSET %s", mark.through, BATCH
         )
         through = min(batch[0][0], last) if batch else last
-        ended = sql.rows(f"{_ENDED} AND e.id > %s AND e.id <= %s", mark.through, through)
-        rows = _rows(tallies.fold(map(Call._make, ended), 1))
+        sums = periods.fold(
+            map(Call._make, sql.rows(f"{_ENDED} AND e.id > %s AND e.id <= %s", mark.through, through)), 1
+        )
+        for name, count in (Counter(lookups) - Counter(mark.lookups)).items():
+            cache, _, result = name.partition("/")
+            sums[Key("cache", int(time.time()), cache, result)] = Sum(count)
+        rows, unmoved = _rows(sums), RollupMark.objects.filter(version=mark.version)
+        mark.through, mark.lookups, mark.version = through, lookups, mark.version + 1
         with transaction.atomic():
-            if not RollupMark.objects.filter(version=mark.version).update(through=through, version=mark.version + 1):
+            if not unmoved.update(through=through, lookups=lookups, version=mark.version):
                 return
             _add(rows)
-        mark.through, mark.version = through, mark.version + 1
 
 
 def _last_event() -> int:
@@ -96,13 +100,13 @@ def _last_settled(counted: int) -> int:
     return settled
 
 
-def _rows(by_second: Tallies) -> list[tuple[object, ...]]:
+def _rows(by_second: Sums) -> list[tuple[object, ...]]:
     """Each range keeps its own periods, and one more for a clock that runs behind."""
     now = time.time()
     return [
-        (step, *key, tally.count, tally.timed, tally.ms, tally.longest, tally.earliest, tally.latest)
+        (step, *key, total.count, total.timed, total.ms, total.longest, total.earliest, total.latest)
         for step, since in _kept(now)
-        for key, tally in sorted(tallies.widen(by_second, step, since).items())
+        for key, total in sorted(periods.widen(by_second, step, since).items())
     ]
 
 
@@ -118,23 +122,9 @@ def _add(rows: list[tuple[object, ...]]) -> None:
             cursor.executemany(old, _kept(time.time()))
 
 
-def _unsaved_lookups() -> Counter[tuple[str, str]]:
-    samples = (s for metric in telemetry.cache_requests.collect() for s in metric.samples if s.name.endswith("_total"))
-    totals = {(s.labels["cache"], s.labels["result"]): int(s.value) for s in samples if s.labels["cache"] in CACHES}
-    return Counter(totals) - _saved_lookups
-
-
-def _as_tallies(lookups: Mapping[tuple[str, str], int]) -> Tallies:
-    now = int(time.time())
-    return Tallies(Tally, {Key("cache", now, cache, result): Tally(n) for (cache, result), n in lookups.items()})
-
-
-def _save_lookups() -> None:
-    if lookups := _unsaved_lookups():
-        with transaction.atomic():
-            list(RollupMark.objects.select_for_update())  # Writers take turns, so that none can deadlock.
-            _add(_rows(_as_tallies(lookups)))
-        _saved_lookups.update(lookups)
+def _lookups() -> dict[str, int]:
+    totals = tallies.totals(metrics.cache_requests)
+    return {f"{cache}/{result}": int(count) for (cache, result), count in totals.items() if cache in CACHES}
 
 
 def subtract(receipt_ids: Collection[str]) -> None:
@@ -143,9 +133,9 @@ def subtract(receipt_ids: Collection[str]) -> None:
         return
     among = ", ".join(["%s"] * len(receipt_ids))
     counted = f"{_ENDED} AND e.receipt_id IN ({among}) AND e.id + 0 <= %s"
-    gone = tallies.fold(map(Call._make, sql.rows(counted, *receipt_ids, RollupMark.objects.get().through)), 1)
-    for tally in gone.values():
-        tally.count, tally.timed, tally.ms = -tally.count, -tally.timed, -tally.ms
+    gone = periods.fold(map(Call._make, sql.rows(counted, *receipt_ids, RollupMark.objects.get().through)), 1)
+    for total in gone.values():
+        total.count, total.timed, total.ms = -total.count, -total.timed, -total.ms
     if rows := _rows(gone):
         _add(rows)
         Rollup.objects.filter(count__lte=0).delete()
@@ -153,24 +143,24 @@ def subtract(receipt_ids: Collection[str]) -> None:
 
 class Figures(NamedTuple):
     starts: range
-    tallies: Tallies  # Those of tools and agents are for the whole range, and their `start` is 0.
+    sums: Sums  # Those of tools and agents are for the whole range, and their `start` is 0.
     behind: bool  # The counts lack some calls, because a long backlog is still being worked through.
 
 
 def read(span: Range) -> Figures:
-    starts, found, through = span.starts(time.time()), Tallies(Tally), 0
+    starts, found, through = span.starts(time.time()), Sums(Sum), 0
     for row in sql.rows(_STORED, *(span.step, starts[0]) * 2):
         if row[0] == "mark":
             through = row[1]
         else:
-            found[Key(*row[:5])] = Tally(*row[5:])
+            found[Key(*row[:5])] = Sum(*row[5:])
     # One statement again, so that a call which ends meanwhile is in one half or the other.
     rest = sql.rows(
         f"{_ENDED} AND e.id > %s AND e.id <= %s UNION ALL"
         f" SELECT {_CALL} FROM tooling_receipt r WHERE r.state IN {(*lifecycle.OPEN, 'unknown')} AND r.id >= %s",
         *(through, through + UNCOUNTED, ids.floor("rcp", datetime.fromtimestamp(starts[0], UTC))),
     )
-    for key, tally in tallies.fold(map(Call._make, rest), span.step).items():
+    for key, total in periods.fold(map(Call._make, rest), span.step).items():
         if key.start >= starts[0]:
-            found[key._replace(start=0) if key.facet in ("tool", "agent") else key].add(tally)
+            found[key._replace(start=0) if key.facet in ("tool", "agent") else key].add(total)
     return Figures(starts, found, _last_event() > through + UNCOUNTED)

@@ -1,4 +1,4 @@
-"""Fold calls into counts by period, in a form that adds up: two tallies of different calls sum to the tally of all."""
+"""Fold calls into sums by period, in a form that can be added to and taken from."""
 
 import math
 from collections import defaultdict
@@ -51,7 +51,7 @@ class Key(NamedTuple):
 
 
 @dataclass(slots=True)
-class Tally:
+class Sum:
     count: int = 0
     timed: int = 0
     ms: float = 0.0
@@ -59,7 +59,7 @@ class Tally:
     earliest: str = ""
     latest: str = ""
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Sum") -> None:
         self.earliest = min(self.earliest or other.earliest, other.earliest)
         self.latest, self.longest = max(self.latest, other.latest), max(self.longest, other.longest)
         self.count, self.timed, self.ms = self.count + other.count, self.timed + other.timed, self.ms + other.ms
@@ -69,14 +69,14 @@ class Tally:
         return self.ms / self.timed
 
 
-Tallies = defaultdict[Key, Tally]
+Sums = defaultdict[Key, Sum]
 
 
 def seconds(id: str) -> int:
     return int(id[4:17], 16) // 1_000_000
 
 
-def fold(calls: Iterable[Call], step: int) -> Tallies:
+def fold(calls: Iterable[Call], step: int) -> Sums:
     """A call belongs to the period in which it was made, as in the list of receipts."""
     alike: defaultdict[tuple[int, str, str, str, str, int | None], list[Call]] = defaultdict(list)
     for call in calls:
@@ -85,32 +85,32 @@ def fold(calls: Iterable[Call], step: int) -> Tallies:
         # Callers choose the names of tools that do not exist, so those all count as one.
         tool = "" if call.error == "unknown_tool" else call.tool
         alike[seconds(call.id) // step * step, call.agent, tool, call.state, call.error, bin].append(call)
-    tallies = Tallies(Tally)
+    sums = Sums(Sum)
     for (start, agent, tool, state, error, bin), same in alike.items():
         times, ids = [] if bin is None else [call.ms or 0 for call in same], [call.id for call in same]
-        tally = Tally(len(same), len(times), sum(times), max(times, default=0), min(ids), max(ids))
-        tallies[Key("state", start, "", state)].add(tally)
-        tallies[Key("agent", start, agent, state)].add(tally)
-        tallies[Key("tool", start, tool, state, error)].add(tally)
+        total = Sum(len(same), len(times), sum(times), max(times, default=0), min(ids), max(ids))
+        sums[Key("state", start, "", state)].add(total)
+        sums[Key("agent", start, agent, state)].add(total)
+        sums[Key("tool", start, tool, state, error)].add(total)
         if times:
-            tallies[Key("latency", start, str(bin))].add(tally)
-    return tallies
+            sums[Key("latency", start, str(bin))].add(total)
+    return sums
 
 
-def widen(tallies: Tallies, step: int, since: int) -> Tallies:
+def widen(sums: Sums, step: int, since: int) -> Sums:
     """The same in longer periods, without those before `since`."""
-    wider = Tallies(Tally)
-    for (facet, start, name, state, error), tally in tallies.items():
+    wider = Sums(Sum)
+    for (facet, start, name, state, error), total in sums.items():
         if start >= since:
-            wider[Key(facet, start // step * step, name, state, error)].add(tally)
+            wider[Key(facet, start // step * step, name, state, error)].add(total)
     return wider
 
 
-def percentiles(bins: Iterable[Tally], shares: Sequence[float]) -> list[float | None]:
+def percentiles(bins: Iterable[Sum], shares: Sequence[float]) -> list[float | None]:
     """By nearest rank, to within a bin's width. A bin's mean stands for its calls, so a lone call's time is exact."""
     ordered = sorted((bin for bin in bins if bin.timed), key=lambda bin: bin.mean)
-    total, found = sum(bin.timed for bin in ordered), list[float | None]()
+    count, found = sum(bin.timed for bin in ordered), list[float | None]()
     for share in shares:
-        rank = math.ceil(share * total)
+        rank = math.ceil(share * count)
         found.append(next((bin.mean for bin in ordered if (rank := rank - bin.timed) <= 0), None))
     return found

@@ -1,0 +1,120 @@
+"""Lay out a chart over time. Places are in per cent of the plot, so that it fits any width without a script."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from django.utils import timezone
+
+
+class Tick(NamedTuple):
+    at: str
+    label: str
+
+
+class Box(NamedTuple):
+    x: str
+    y: str
+    width: str
+    height: str
+    tone: str
+
+
+class Column(NamedTuple):
+    """Something to point at."""
+
+    boxes: list[Box]
+    title: str
+    link: str
+
+
+class Line(NamedTuple):
+    tone: str
+    path: str
+    dots: str
+
+
+class Scale(NamedTuple):
+    height: Callable[[float], float]
+    ticks: list[Tick]
+
+
+def _percent(value: float) -> str:
+    return f"{value:.2f}%"
+
+
+def _scale(height: Callable[[float], float], values: Sequence[float], label: Callable[[float], str]) -> Scale:
+    return Scale(height, [Tick(_percent(100 - height(value)), label(value)) for value in values])
+
+
+def _short(count: float) -> str:
+    return f"{count / 1e6:g}M" if count >= 1e6 else f"{count / 1e3:g}k" if count >= 1e3 else f"{count:g}"
+
+
+def count_scale(most: float) -> Scale:
+    power = 10 ** math.floor(math.log10(max(most / 4, 1)))
+    step = next(n * power for n in (1, 2, 5, 10) if n * power * 4 >= most)
+    top = step * max(math.ceil(most / step), 2)
+    return _scale(lambda value: 100 * value / top, range(0, top + 1, step), _short)
+
+
+def share_scale() -> Scale:
+    return _scale(lambda share: 100 * share, (0, 0.5, 1), lambda share: f"{share:.0%}")
+
+
+def time_scale(times: Sequence[float]) -> Scale:
+    """Logarithmic, since a p99 is often a hundred times its p50."""
+    low = math.floor(math.log10(max(min(times, default=1), 0.1)))
+    high = max(math.ceil(math.log10(max(*times, 0.1, 0.1))), low + 2)
+    return _scale(
+        lambda ms: 100 * (math.log10(max(ms, 0.1)) - low) / (high - low),
+        [10.0**power for power in range(low, high + 1, 1 + (high - low) // 6)],
+        lambda ms: f"{ms:g} ms" if ms < 1000 else f"{ms / 1000:g} s",
+    )
+
+
+class Axis:
+    """The periods of a range, from left to right, in the reader's zone."""
+
+    def __init__(self, starts: range) -> None:
+        self.starts, self._width = starts, 100 / len(starts)
+        self._clock = "%H:%M:%S" if starts.step < 60 else "%H:%M" if starts.step < 3600 else "%b %d, %H:%M"
+        self.names = {start: self._local(start).strftime(self._clock) for start in starts}
+
+    def _local(self, at: float) -> datetime:
+        return timezone.localtime(datetime.fromtimestamp(at, UTC))
+
+    def x(self, at: float) -> float:
+        return (at - self.starts[0]) / self.starts.step * self._width
+
+    def ticks(self) -> list[Tick]:
+        """A few round times, none so near an edge that its label would be cut."""
+        length = len(self.starts) * self.starts.step
+        every = next(s for s in (30, 300, 900, 6 * 3600, 2 * 86400, 7 * 86400) if s * 4.5 >= length)
+        offset = self._local(self.starts[-1]).utcoffset()
+        first = self.starts[0] - (self.starts[0] + int(offset.total_seconds() if offset else 0)) % every
+        form = "%H:%M:%S" if every < 60 else "%H:%M" if every < 86400 else "%b %d"
+        return [
+            Tick(_percent(self.x(at)), self._local(at + 3600 * (every >= 86400)).strftime(form))  # An hour for DST.
+            for at in range(first, self.starts[0] + length, every)
+            if 7 < self.x(at) < 93
+        ]
+
+    def box(self, start: int, low: float, high: float, tone: str) -> Box:
+        """A bar is never so thin that a lone failure goes unseen."""
+        height = max(high - low, 1.2)
+        place = self.x(start) + self._width * 0.1, 100 - low - height, self._width * 0.8, height
+        return Box(_percent(place[0]), _percent(place[1]), _percent(place[2]), _percent(place[3]), tone)
+
+    def whole(self, start: int) -> Box:
+        return Box(_percent(self.x(start)), "0", _percent(self._width), "100%", "reach")
+
+    def line(self, values: Mapping[int, float], scale: Scale, tone: str) -> Line:
+        """A period with no value leaves a gap."""
+        points = {
+            s: f"{self.x(s) + self._width / 2:.2f} {100 - scale.height(v):.2f}" for s, v in sorted(values.items())
+        }
+        path = "".join(("L" if start - self.starts.step in points else "M") + point for start, point in points.items())
+        lone = (p for s, p in points.items() if not {s - self.starts.step, s + self.starts.step} <= points.keys())
+        return Line(tone, path, "".join(f"M{point}h0" for point in lone))

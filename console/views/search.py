@@ -1,0 +1,149 @@
+"""One box for any id or name."""
+
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import NamedTuple
+from urllib.parse import quote, urlencode
+
+from django.db.models import Q, QuerySet
+from django.http import HttpResponse, HttpResponseRedirect
+from django.shortcuts import render
+from django.urls import path
+
+from console.templatetags.catalog import tool_path
+from console.views.frame import PageRequest, page
+from tooling import keys, worlds
+from tooling.core.errors import Problem
+from tooling.core.world import World
+from tooling.models import Credential, Manifest, Person, Receipt, Revision, Session
+
+MATCHES = 10  # of each kind
+CHARACTERS = 500
+# A whole id, or its end: bare, or as pages show it, as in rcp_…1a2b3c.
+_ID = re.compile(r"(?:(?P<prefix>[a-z]{3})_)?(?:…|\.\.\.)?(?P<end>[0-9a-f]{6,32})(?:…|\.\.\.)?")
+_TRACE = re.compile(r"(?:00-)?(?P<trace>[0-9a-f]{32})(?:-[0-9a-f]{16}-[0-9a-f]{2})?")
+
+
+class Match(NamedTuple):
+    kind: str
+    name: str
+    link: str
+    about: str = ""
+    state: str = ""
+    at: datetime | None = None
+
+
+def _receipts(rows: QuerySet[Receipt]) -> Iterator[Match]:
+    found = rows.values_list("id", "tool", "agent", "state", "created_at")[:MATCHES]
+    for id, tool, agent, state, at in sorted(found, reverse=True):
+        yield Match("Receipts", id, f"/receipts/{id}", f"{tool}, called by {agent}", state, at)
+
+
+def _sessions(rows: QuerySet[Session]) -> Iterator[Match]:
+    for id, label, agent, user, at in rows.values_list("id", "label", "agent", "user", "created_at")[:MATCHES]:
+        about = f"{label or 'A session'} of {agent}" + f", for {user}" * bool(user)
+        yield Match("Sessions", id, f"/sessions/{id}", about, at=at)
+
+
+def _keys(rows: QuerySet[Credential]) -> Iterator[Match]:
+    for key in rows.select_related("person")[:MATCHES]:
+        subject = f"users.{key.person.username}" if key.person else "metrics"
+        link = f"/agents/{quote(key.agent)}" if key.agent else f"/audit?{urlencode({'subject': subject})}"
+        about = f"{key.label or 'A key'} of {key.agent or subject.removeprefix('users.')}, ending in {key.hint}"
+        yield Match("Keys", key.id, link, about, "active" if key.valid else "ended", key.created_at)
+
+
+def _by_id(prefix: str | None, end: str, world: World) -> Iterator[Match]:
+    def ending(kind: str, length: int) -> Q:
+        if prefix not in (None, kind) or len(end) > length:
+            return Q(id__in=[])
+        return Q(id=f"{kind}_{end}") if len(end) == length else Q(id__endswith=end)
+
+    # The ids alone first, which reads only their index.
+    yield from _receipts(Receipt.objects.filter(id__in=Receipt.objects.filter(ending("rcp", 25)).values("id")))
+    yield from _sessions(Session.objects.filter(id__in=Session.objects.filter(ending("ses", 25)).values("id")))
+    yield from _keys(Credential.objects.filter(ending("key", 25)))
+    manifests = Manifest.objects.filter(ending("man", 32) | Q(id__startswith=f"{prefix or 'man'}_{end}"))
+    for id, key, at in manifests.values_list("id", "tool_key", "created_at")[:MATCHES]:
+        tool = world.tools.get(key)
+        link = f"{tool_path(tool)}#{id}" if tool else f"/tools/{quote(key.replace('/', '_', 1), safe='')}"
+        yield Match("Manifests", id, link, f"A version of {tool.name if tool else key}", at=at)
+    if prefix == "cat":
+        revisions = Revision.objects.filter(catalog_id=f"cat_{end}").order_by("-id")
+        for session, number, at in revisions.values_list("session_id", "number", "at")[:MATCHES]:
+            yield Match(
+                "Sessions",
+                session,
+                f"/sessions/{session}?revision={number}",
+                f"Revision {number} is this catalog",
+                at=at,
+            )
+
+
+def _best(names: Iterable[str], text: str) -> list[str]:
+    lower = text.lower()
+    return sorted((name for name in names if lower in name.lower()), key=lambda name: (len(name), name))[:MATCHES]
+
+
+def _by_name(text: str, world: World) -> Iterator[Match]:
+    tools = {name: tool for tool in world.tools.values() for name in (tool.full_name, tool.name)}
+    for tool in {tools[name].key: tools[name] for name in _best(tools, text)}.values():
+        described = tool.manifest and tool.manifest.definition.get("description")
+        yield Match("Tools", tool.name, tool_path(tool), described if isinstance(described, str) else "")
+    for kind, names in (
+        ("agents", list(world.agents)),
+        ("upstreams", list(world.upstreams)),
+        ("groups", list(world.group_names)),
+        ("rules", [rule.name for rule in world.rules]),
+        ("checks", list({*world.checks, *world.function_checks})),
+        ("notices", list(world.notices)),
+    ):
+        for name in _best(names, text.removeprefix(f"{kind}.")):
+            yield Match(kind.title(), name, "/notices" if kind == "notices" else f"/{kind}/{quote(name, safe='')}")
+    for name, role in Person.objects.filter(username__icontains=text).values_list("username", "role")[:MATCHES]:
+        yield Match("People", name, f"/audit?{urlencode({'actor': name})}", role)
+    users = Session.objects.filter(user__gt="", user__icontains=text).values_list("user", flat=True).distinct()
+    for user in users.order_by("user")[:MATCHES]:
+        yield Match("End users", user, f"/sessions?{urlencode({'user': user})}")
+    yield from _sessions(Session.objects.filter(label__icontains=text).order_by("-id"))
+    yield from _keys(Credential.objects.filter(Q(hint=text.lstrip("….")) | Q(label__icontains=text)))
+
+
+def _by_callers_id(text: str) -> Iterator[Match]:
+    """These have no index, which every call would pay for, so they are tried last."""
+    if trace := _TRACE.fullmatch(text.lower()):
+        wanted = Q(traceparent__startswith=f"00-{trace['trace']}") | Q(idempotency_key=text)
+    else:
+        wanted = Q(idempotency_key=text) | Q(call_id=text)
+    return _receipts(Receipt.objects.filter(wanted))
+
+
+def _by_secret(token: str) -> list[Match]:
+    """Whose a pasted key or token is, as when one has leaked."""
+    digest = keys.digest(token)
+    return [*_keys(Credential.objects.filter(digest=digest)), *_sessions(Session.objects.filter(token_digest=digest))]
+
+
+@page("read")
+def search(request: PageRequest) -> HttpResponse:
+    text, world = request.GET.get("q", "").strip(), worlds.latest()
+    if len(text) > CHARACTERS:
+        raise Problem(f"That is past the limit of {CHARACTERS} characters. Search for one id or name.")
+    if secret := re.search(rf"(?:{'|'.join(keys.PREFIXES.values())})[\w-]{{43}}", text):
+        # Off to its id, so that the secret is neither shown nor left in the browser's history.
+        owners = [match.name for match in _by_secret(secret[0])]
+        return HttpResponseRedirect("/search?" + urlencode({"q": owners[0] if owners else f"{secret[0][:4]}…"}))
+    named = _ID.fullmatch(text.lower())
+    matches = list(_by_id(named["prefix"], named["end"], world)) if named else []
+    if len(matches) == 1 and named and named["prefix"] and matches[0].kind != "Keys":
+        return HttpResponseRedirect(matches[0].link)
+    if text and not (matches and named and named["prefix"]):
+        matches += _by_name(text, world)
+    if text and not matches:
+        matches += _by_callers_id(text)
+    kinds = {match.kind: [other for other in matches if other.kind == match.kind] for match in matches}
+    return render(request, "audit/search.html", {"q": text, "kinds": kinds.items(), "most": MATCHES})
+
+
+urlpatterns = [path("search", search)]
