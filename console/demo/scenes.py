@@ -57,10 +57,12 @@ class Stage:
     async def over_mcp(self, label: str, user: str, mode: Any = "auto") -> AsyncIterator[mcp.Client]:
         key = self.credentials["support"]
         headers = {"Authorization": f"Bearer {key}", "Toolcrib-Session": label, "Toolcrib-User": user}
-        async with httpx2.AsyncClient(headers=headers, timeout=60, trust_env=False) as http:
-            async with mcp.Client(streamable_http_client(f"{self.url}/mcp", http_client=http), mode=mode) as client:
-                await client.list_tools()
-                yield client
+        async with (
+            httpx2.AsyncClient(headers=headers, timeout=60, trust_env=False) as http,
+            mcp.Client(streamable_http_client(f"{self.url}/mcp", http_client=http), mode=mode) as client,
+        ):
+            await client.list_tools()
+            yield client
 
 
 class Conversation:

@@ -1,0 +1,78 @@
+"""The demo, from the checkout and from each way of installing Toolcrib."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from tests.support.server import ROOT, free_port, until
+
+
+@contextmanager
+def demo(program, folder):
+    """Gives a client that has logged in with what the demo printed."""
+    port, log, scratch = free_port(), folder / "demo.log", folder / "scratch"
+    scratch.mkdir()
+    env = os.environ | {"TMPDIR": str(scratch), "TOOLCRIB_HOME": str(folder / "real home")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [program, "demo", "--port", str(port)], cwd=folder, env=env, stdout=output, stderr=output
+        )
+    try:
+        until(lambda: "Password:" in log.read_text() or process.poll() is not None, 100)
+        assert process.poll() is None, log.read_text()
+        url, name, password = re.search(r"Console: +(\S+)\s+Login: +(\S+)\s+Password: (\S+)", log.read_text()).groups()
+        with httpx2.Client(base_url=url, verify=False, timeout=60) as http:
+            http.get("/login")
+            form = {"username": name, "password": password, "csrfmiddlewaretoken": http.cookies["toolcrib_csrf"]}
+            assert http.post("/login", data=form).status_code == 302
+            yield http
+    finally:
+        process.terminate()
+        process.wait(40)
+    assert "Traceback" not in log.read_text()
+    assert (list(scratch.glob("toolcrib*")), (folder / "real home").exists()) == ([], False)
+
+
+def test_the_demo_shows_each_of_its_scenes(tmp_path):
+    with demo(Path(sys.executable).with_name("toolcrib"), tmp_path) as http:
+        assert http.get("/counts").json() == {"/inbox": 3, "/reconcile": 1}
+        assert "define_dynamic_tool" in http.get("/inbox").text
+        assert "execute_code" in http.get("/receipts?state=succeeded&agent=analyst").text
+        assert "quarantined" in http.get("/tools/desk_add_note").text
+        assert "failing" in http.get("/checks/warehouse-vpn").text
+        session = re.search(r"/sessions/ses_\w+", http.get("/receipts?error=check_failed").text)[0]
+        assert "drift" in http.get(session).text.lower()
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_demo_outside_the_checkout_with_pages_and_styles(tmp_path, source):
+    if not (shutil.which("uv") and shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("installing needs uv, git and a clone")
+
+    def uv(*words):
+        subprocess.run(["uv", "--quiet", *map(str, words)], cwd=tmp_path, check=True)
+
+    if source == "wheel":
+        uv("build", "--wheel", "--out-dir", tmp_path, ROOT)
+    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"toolcrib @ git+{ROOT.as_uri()}"
+    uv("venv", "--python", sys.executable, "env")
+    uv("pip", "install", "--python", "env", "--no-deps", package)
+    # The dependencies are borrowed, already compiled. A folder named in a .pth file has its own .pth files ignored, so
+    # the checkout stays out of reach.
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    with demo(tmp_path / "env/bin/toolcrib", tmp_path) as http:
+        assets = set()
+        for path in ("/", "/inbox", "/sessions"):
+            assets |= set(re.findall(r'"(/static/[^"]+)"', http.get(path).raise_for_status().text))
+        assert "/static/console.css" in assets
+        assert {http.get(asset).status_code for asset in assets} == {200}
