@@ -3,6 +3,18 @@ import os
 import pytest
 
 from tests.support import browser as chromium
+from tests.support import databases, services
+
+
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="keep each test's home on PostgreSQL, in place of SQLite")
+
+
+def pytest_configure(config):
+    if config.getoption("postgres") and not databases.POSTGRES:  # Parallel workers share the first one's server.
+        postgres = services.Postgres().__enter__()
+        config.add_cleanup(postgres.__exit__)
+        databases.POSTGRES = os.environ["TOOLCRIB_TEST_POSTGRES"] = postgres.url
 
 
 @pytest.hookimpl(wrapper=True)

@@ -109,7 +109,7 @@ class _Found:
 async def _find(session: Session, call: Call, *, fresh: bool = False) -> _Found:
     with spans.catalog(session.agent):
         world = await (runtime.blocking(worlds.latest) if fresh else worlds.current())
-    entry = (await catalogs.of(session)).by_name.get(call.tool)
+        entry = (await catalogs.of(session)).by_name.get(call.tool)
         manifest = await worlds.manifest(entry.manifest) if entry else None
     reason = visibility.gate(world, session.agent, entry, manifest, time.time()) if entry else None
     if (entry is None or reason) and not fresh:  # Another process may just have refreshed the session.

@@ -5,6 +5,7 @@ import time
 from celery import shared_task
 
 from tooling import checks, dispatch, notices, recovery, rollups, runtime, sessions, workspaces
+from tooling.dynamic import versions
 from tooling.ledger import retention, sealing
 from tooling.telemetry import metrics, tallies
 
@@ -12,7 +13,14 @@ from tooling.telemetry import metrics, tallies
 CHORES = {
     1: (recovery.recover, recovery.expire_held, recovery.resend_hints, checks.hint_due, notices.hint_due),
     3: (sealing.seal, rollups.update),
-    60: (recovery.forget, sessions.end_idle, retention.prune_by_setting, workspaces.remove_ended, tallies.forget_idle),
+    60: (
+        recovery.forget,
+        sessions.end_idle,
+        retention.prune_by_setting,
+        workspaces.remove_ended,
+        versions.remove_lapsed,
+        tallies.forget_idle,
+    ),
 }
 
 
