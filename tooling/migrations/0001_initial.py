@@ -419,6 +419,22 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="NoticeCursor",
+            fields=[
+                (
+                    "notice",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        serialize=False,
+                        to="tooling.notice",
+                    ),
+                ),
+                ("floor", models.BigIntegerField()),
+                ("seen", tooling.models.fields.JsonText(default=list)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Pause",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
@@ -620,6 +636,30 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="Delivery",
+            fields=[
+                ("id", models.TextField(primary_key=True, serialize=False)),
+                ("message", tooling.models.fields.JsonText()),
+                ("state", models.TextField(default="pending")),
+                ("attempts", models.PositiveIntegerField(default=0)),
+                ("detail", models.TextField(default="")),
+                ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("due_at", models.DateTimeField(default=django.utils.timezone.now, null=True)),
+                (
+                    "notice",
+                    models.ForeignKey(db_index=False, on_delete=django.db.models.deletion.CASCADE, to="tooling.notice"),
+                ),
+            ],
+            options={
+                "indexes": [
+                    models.Index(fields=["notice", "id"], name="delivery_by_notice"),
+                    models.Index(
+                        condition=models.Q(("due_at__isnull", False)), fields=["notice", "due_at"], name="delivery_due"
+                    ),
+                ],
+            },
         ),
         migrations.AddIndex(
             model_name="session",

@@ -5,6 +5,7 @@ from tooling.models.dynamic import DynamicChange
 from tooling.models.installation import Installation, Pause, Process
 from tooling.models.ledger import Event, LargeResult, Payload, RateUse, Receipt
 from tooling.models.letters import Letter
+from tooling.models.notices import Delivery, NoticeCursor
 from tooling.models.people import Credential, Person
 from tooling.models.registry import Flip, Manifest, Tool, Verdict
 from tooling.models.rollups import Rollup, RollupMark
@@ -19,6 +20,7 @@ __all__ = [
     "Check",
     "Connection",
     "Credential",
+    "Delivery",
     "DynamicChange",
     "Entry",
     "Event",
@@ -30,6 +32,7 @@ __all__ = [
     "Letter",
     "Manifest",
     "Notice",
+    "NoticeCursor",
     "Pause",
     "Payload",
     "Person",

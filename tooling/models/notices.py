@@ -1,0 +1,33 @@
+"""How far each notice has read the ledger, and what it has sent. Both go when the notice does."""
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from tooling.models.config import Notice
+from tooling.models.fields import JsonText
+
+
+class NoticeCursor(models.Model):
+    """On PostgreSQL events commit out of order, so recent ones are remembered one by one."""
+
+    notice = models.OneToOneField(Notice, models.CASCADE, primary_key=True)
+    floor = models.BigIntegerField()  # Every event up to this one is dealt with.
+    seen = JsonText(default=list)  # So are these later ones.
+
+
+class Delivery(models.Model):
+    id = models.TextField(primary_key=True)
+    notice = models.ForeignKey(Notice, models.CASCADE, db_index=False)
+    message = JsonText()  # as a webhook gets it
+    state = models.TextField(default="pending")  # then delivered, failed or skipped
+    attempts = models.PositiveIntegerField(default=0)
+    detail = models.TextField(default="")  # of the last attempt
+    created_at = models.DateTimeField(default=timezone.now)
+    due_at = models.DateTimeField(null=True, default=timezone.now)  # the next attempt, while it is pending
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["notice", "id"], name="delivery_by_notice"),
+            models.Index(fields=["notice", "due_at"], condition=Q(due_at__isnull=False), name="delivery_due"),
+        ]
