@@ -5,7 +5,6 @@ from django.conf import settings
 
 from tooling import replays
 from tooling.configuration import Report
-from tooling.core.replay import CHANGES, UNKNOWN
 
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 
@@ -28,6 +27,6 @@ def _show_replay(report: Report) -> None:
     replay = replays.of_recent_calls(report.before, report.after)
     if replay.counts or any(change.kind == "rules" for change in report.changes):
         click.echo(f"{replay.summary} {replay.doubt}".strip())
-    for change, words in {**{c: f"would {words}" for c, words in CHANGES.items()}, UNKNOWN: "cannot be judged"}.items():
-        for id in list(replay.examples[change])[:-4:-1]:
-            click.echo(f"    {words}: {settings.PUBLIC_URL}/receipts/{id}")
+    for title, _, calls in replay.groups:
+        for call in calls[:3]:
+            click.echo(f"    {title}: {call.tool} {settings.PUBLIC_URL}/receipts/{call.id}")

@@ -6,6 +6,7 @@ from django.core.exceptions import ValidationError
 from django.http import HttpResponse
 from django.shortcuts import render
 from django.urls import path
+from django_htmx.http import push_url
 
 from console import filters
 from console.views.frame import PageRequest, back, page
@@ -17,7 +18,8 @@ LIFETIMES = {"30": 30, "90": 90, "365": 365, "": None}
 
 def shown_once(request: PageRequest, title: str, secret: str, advice: str, done: str) -> HttpResponse:
     """The answer to the POST itself, since a redirect would have to store the secret on the way."""
-    return render(request, "people/secret.html", {"title": title, "secret": secret, "advice": advice, "done": done})
+    context = {"title": title, "secret": secret, "advice": advice, "done": done}
+    return push_url(render(request, "people/secret.html", context), False)
 
 
 def issue_token(request: PageRequest, kind: str, advice: str, done: str) -> HttpResponse:

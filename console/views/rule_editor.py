@@ -13,7 +13,6 @@ from tooling import configuration, models, replays, worlds
 from tooling.core import arguments, conditions, configfile, drafts, globs, jsontext
 from tooling.core.errors import NotFound, Problem
 from tooling.core.jsontext import Json
-from tooling.core.replay import CHANGES, UNKNOWN
 from tooling.core.specs import RuleSpec
 from tooling.core.world import World
 
@@ -33,7 +32,7 @@ class _Form(forms.Form):
 
     name = _text("Name", placeholder="big-refunds")
     description = _text("Description", "An agent reads this when the rule denies its call.", code=False)
-    tools = _text("Tools", "Full names or globs, with commas between.", placeholder="*")
+    tools = _text("Tools", "Such as shop_refund, files_*", placeholder="*")
     agents = _text("Agents", "Names or globs. Empty means all.", placeholder="*")
     when = _text("Condition", "CEL. Empty means every call.", 4, placeholder="args.amount > 100")
     action = forms.ChoiceField(
@@ -116,13 +115,6 @@ def _spec(world: World, name: str, typed: dict[str, str], new: bool) -> RuleSpec
     return RuleSpec.model_validate(_entry(typed))
 
 
-def _replayed(world: World, name: str, spec: RuleSpec | None) -> Json:
-    replay = replays.of_recent_calls(world, drafts.with_rule(world, name, spec))
-    titles = {change: f"would {words}" for change, words in CHANGES.items()} | {UNKNOWN: "cannot be judged"}
-    groups = [(title, replay.counts[key], list(replay.examples[key])[::-1]) for key, title in titles.items()]
-    return {"replay": replay, "replayed": [group for group in groups if group[1]], "removal": spec is None}
-
-
 def _shown_version(request: PageRequest) -> int:
     text = request.POST.get("version", "")
     if not (text.isdecimal() and len(text) < 10):
@@ -167,7 +159,11 @@ def edit(request: PageRequest, name: str = "") -> HttpResponse:
     if step == "save":
         return _save(request, name, _spec(world, name, typed, not row), _entry(typed), row)
     if step in ("replay", "replay-removal"):
-        context |= _replayed(world, name, _spec(world, name, typed, not row) if step == "replay" else None)
+        draft = _spec(world, name, typed, not row) if step == "replay" else None
+        context |= {
+            "replay": replays.of_recent_calls(world, drafts.with_rule(world, name, draft)),
+            "removal": not draft,
+        }
     context |= _checked(world, name, typed, not row)
     if request.method == "POST" and request.htmx and step in _PARTS:
         return render(request, _PARTS[step], context)

@@ -12,7 +12,7 @@ from tooling.core.redaction import MASK, masked_paths
 from tooling.core.rules import Rule, Ruling
 from tooling.core.world import World
 
-EXAMPLES = 50
+EXAMPLES = 500  # the newest, of each kind of change
 MOST_DOUBTS = 3  # conditions that redaction leaves open on one call; each triples the cases to try
 CUT = ("[start]", "[not kept]")  # the one key of arguments that were not kept whole
 CHANGES = {
@@ -23,6 +23,7 @@ CHANGES = {
     "other_approvers": "need other approvals",
 }
 UNKNOWN = "unknown"
+_TITLES = {change: f"would {words}" for change, words in CHANGES.items()} | {UNKNOWN: "cannot be judged"}
 
 
 class Recorded(NamedTuple):
@@ -32,6 +33,12 @@ class Recorded(NamedTuple):
     tool_key: str  # empty if the call was turned away before the rules
     arguments: str  # as stored: redacted JSON
     session: Json
+
+
+class Example(NamedTuple):
+    id: str
+    tool: str
+    arguments: str  # their start
 
 
 class Outcome(NamedTuple):
@@ -45,7 +52,7 @@ class Replay:
     calls: int = 0
     matched: int = 0  # by a rule that is new or changed
     counts: Counter[str] = field(default_factory=Counter)  # by the keys of CHANGES, and UNKNOWN
-    examples: dict[str, deque[str]] = field(default_factory=lambda: defaultdict(lambda: deque(maxlen=EXAMPLES)))
+    examples: dict[str, deque[Example]] = field(default_factory=lambda: defaultdict(lambda: deque(maxlen=EXAMPLES)))
     hidden: set[str] = field(default_factory=set)  # what conditions needed and the ledger lacks
 
     @property
@@ -61,6 +68,11 @@ class Replay:
         parts = [f"{count:,} would now {words}"]
         parts += [f"{n:,} {w.removeprefix('be ') if w.startswith('be ') else f'would {w}'}" for n, w in others]
         return start + " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]])) + "."
+
+    @property
+    def groups(self) -> list[tuple[str, int, list[Example]]]:
+        """Each kind of change that came up: its title, its count and its calls, newest first."""
+        return [(title, self.counts[c], list(self.examples[c])[::-1]) for c, title in _TITLES.items() if self.counts[c]]
 
     @property
     def doubt(self) -> str:
@@ -202,7 +214,7 @@ def replay(before: World, after: World, calls: Iterable[Recorded]) -> Replay:
             found.matched += all(not edited.isdisjoint(matching) for matching in cases[1])
         if change := changes.pop() if len(changes) == 1 else UNKNOWN:
             found.counts[change] += 1
-            found.examples[change].append(call.id)
+            found.examples[change].append(Example(call.id, gates[1].facts["tool"]["name"], call.arguments[:120]))
         if change == UNKNOWN:
             found.hidden.update(path for _, path in hidden)
     return found
