@@ -1,7 +1,41 @@
+"""Run a dynamic tool's frozen source in the sandbox, and check its output."""
+
+import asyncio
+from typing import Any
+
 from tooling.bindings.job import Job
+from tooling.caches import Cache
+from tooling.core import arguments, limits
+from tooling.core.arguments import Validator
+from tooling.core.errors import NoAnswer
 from tooling.core.jsontext import Json
-from tooling.core.python_tools import Pending
+from tooling.core.python_tools import text_result, to_result
+from tooling.core.world import Manifest
+from tooling.transports import sandbox
+from tooling.transports.sandbox import Stopped
+
+_validators: Cache[Validator] = Cache("output_validator", 1024)
 
 
-async def attempt(job: Job) -> Json | Pending:
-    raise NotImplementedError
+async def attempt(job: Job) -> Json:
+    await job.confirm_claim()
+    try:
+        async with asyncio.timeout(job.seconds_left):
+            return to_result(await output(job.receipt.session_id, job.manifest, job.arguments))
+    except TimeoutError:
+        raise NoAnswer(f"The sandbox had no room within {job.manifest.deadline:g} seconds.", "timeout") from None
+    except Stopped as stopped:
+        if stopped.code != "tool_error":
+            raise
+        return text_result(str(stopped), error=True)
+
+
+async def output(session: str, manifest: Manifest, given: Json, seconds: float | None = None) -> Any:
+    """Raises `Stopped` unless the source returns something that fits its output schema."""
+    value = (await sandbox.execute(session, manifest.binding["source"], given, seconds)).value
+    if arguments.too_deep(value):
+        raise Stopped(f"The output nests past the limit of {limits.ARGUMENT_DEPTH} levels.", "limit_exceeded")
+    validator = _validators.make(manifest.id, lambda: Validator(manifest.binding["output_schema"]))
+    if problems := validator.problems(value):
+        raise Stopped("\n- ".join(["The tool's output does not fit its output schema:", *problems]), "tool_error")
+    return value

@@ -1,1 +1,143 @@
-"""The `code` group."""
+"""The `code` group: a script that chains its session's tools, each call passing the whole gate.
+
+A script is parked, as a snapshot, before its first call and whenever one must wait. After a crash it goes on from that
+snapshot. Its Nth call always has the same idempotency key, so a call that was made is answered from its receipt.
+"""
+
+import asyncio
+import base64
+import contextlib
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from tooling import Pending, ToolContext, ToolError, answers, approvals, gateway, runtime, tool
+from tooling.core import limits
+from tooling.core.errors import Conflict, Unavailable
+from tooling.core.jsontext import Json
+from tooling.ledger.admission import Refusal
+from tooling.models import Receipt
+from tooling.transports import sandbox
+from tooling.transports.sandbox import Done, Paused, Stopped
+
+TRAITS = {"execute_code": {"effect": "none"}}
+CALLS = 50
+PATIENCE_SECONDS = 2  # A call that runs longer is waited for parked.
+POLL_SECONDS = 60  # The end of a call wakes its script, so this is only a backstop.
+
+_BARRED = {
+    "execute_code": "A script cannot run execute_code: scripts do not nest. Put that code in this script.",
+    "await_call": "A script cannot run await_call. Its call_tool already waits for each call to end.",
+}
+
+
+def _parked(paused: Paused, number: int, after: float) -> Pending:
+    snapshot = base64.b64encode(paused.snapshot).decode()
+    return Pending([number, paused.tool, paused.arguments, snapshot, paused.printed, paused.seconds_left], after)
+
+
+def _result(done: Done) -> Json:
+    return {"result": done.value} | ({"printed": done.printed} if done.printed else {})
+
+
+def _report(stopped: Stopped) -> str:
+    return f"{stopped}\nIt had printed:\n{stopped.printed[-2000:]}" if stopped.printed else str(stopped)
+
+
+async def _go_on(ctx: ToolContext, handle: list[Any]) -> Json | Pending:
+    number, tool, arguments, snapshot, printed, seconds_left = handle
+    step: Done | Paused = Paused(tool, arguments, base64.b64decode(snapshot), printed, seconds_left)
+    receipt = await runtime.blocking(
+        Receipt.objects.filter(session_id=ctx.session_id, idempotency_key=_key(ctx, number)).first
+    )
+    try:
+        while isinstance(step, Paused):
+            try:
+                receipt = receipt or await _call(ctx, step, number)
+            except Unavailable:
+                return _parked(step, number, 1)
+            if receipt.is_open:
+                return _parked(step, number, POLL_SECONDS)
+            step = await _answer(ctx, step, receipt)
+            number, receipt = number + 1, None
+    except Stopped as stopped:
+        raise ToolError(_report(stopped) + await runtime.blocking(_wind_up, ctx.receipt_id)) from None
+    return _result(step)
+
+
+def _key(ctx: ToolContext, number: int) -> str:
+    return f"{ctx.receipt_id}/{number}"
+
+
+async def _call(ctx: ToolContext, paused: Paused, number: int) -> Receipt:
+    if number > CALLS:
+        raise Stopped(f"The script passed the limit of {CALLS} calls, and was stopped. Split the work.")
+    script = await runtime.blocking(Receipt.objects.select_related("session__credential").get, id=ctx.receipt_id)
+    # An inner call presents no credential, and the script may have waited for hours.
+    if script.state != "running" or script.session.ended_at or not script.session.credential.valid:
+        raise Stopped("The script was stopped, because it was cancelled or its session or key has ended.")
+    name, arguments = _target(paused.tool, paused.arguments)
+    refusal = Refusal("limit_exceeded", _BARRED[name]) if name in _BARRED else None
+    trace = {"traceparent": script.traceparent}
+    call = gateway.Call(name, arguments, script.via, _key(ctx, number), parent=script.id, refusal=refusal, trace=trace)
+    try:
+        receipt = (await asyncio.shield(gateway.submit(script.session, call))).receipt
+    except Conflict:
+        raise Stopped("After a restart the script made other calls than before, so it was stopped.") from None
+    return receipt if receipt.state == "held" else await answers.wait(receipt, PATIENCE_SECONDS)
+
+
+def _target(name: str, arguments: Any) -> tuple[str, Any]:
+    """The tool that would run, through any number of `call_tool`s."""
+    while name == "call_tool" and isinstance(arguments, dict) and isinstance(arguments.get("name"), str):
+        name, arguments = arguments["name"], arguments.get("arguments") or {}
+    return name, arguments
+
+
+async def _answer(ctx: ToolContext, paused: Paused, receipt: Receipt) -> Done | Paused:
+    result = await answers.for_model(receipt, fetched=True)
+    blocks = list(result.get("content", ()))
+    if receipt.result_digest and (receipt.approval or {}).get("edit"):
+        # The note on an approver's edit is for the model, not for the script to parse.
+        paused = paused._replace(printed=f"{paused.printed}[{receipt.tool}] {blocks.pop()['text']}\n")
+    texts = [block["text"] for block in blocks if isinstance(block, dict) and isinstance(block.get("text"), str)]
+    answer: Any = result.get("structuredContent")
+    if receipt.state == "unknown":
+        stopped = Stopped(f"The script was stopped at its call to {receipt.tool}. {' '.join(texts)}")
+        stopped.printed = paused.printed
+        raise stopped
+    if receipt.state != "succeeded":
+        answer = RuntimeError(f"{receipt.tool} {receipt.state}: {' '.join(texts)}".encode(errors="replace").decode())
+    elif answer is None:
+        answer = "\n".join(texts) if len(texts) == len(blocks) else blocks
+    return await sandbox.resume(ctx.session_id, paused, answer)
+
+
+def _wind_up(script: str) -> str:
+    """Withdraw what still waits, and say what was done, so that the model does not do it again."""
+    calls = Receipt.objects.filter(parent=script).order_by("id")
+    for waiting in calls.filter(state="held").values_list("id", flat=True):
+        with contextlib.suppress(Conflict):
+            approvals.cancel(waiting, why="Its script was stopped.")
+    made = ", ".join(f"{tool} ({state})" for tool, state in calls.values_list("tool", "state"))
+    return f"\nIts calls, which are not undone: {made}." if made else ""
+
+
+@tool(deadline=limits.DEADLINE_SECONDS, poll=_go_on)
+@sandbox.described
+async def execute_code(
+    ctx: ToolContext, code: Annotated[str, Field(max_length=limits.SOURCE_CHARACTERS)]
+) -> Json | Pending:
+    """Run a Python script that chains this session's tools. Gives its last expression's value, and what it printed.
+
+    In it, `call_tool(name, arguments)` (no await) returns a tool's structured content if it has any, and otherwise its
+    text, which may need json.loads. A call that fails or is refused or denied raises RuntimeError, which you can catch.
+    A call that needs approval pauses the script, and that wait is not timed. At most 50 calls, and no execute_code.
+    """
+    try:
+        step = await sandbox.start(ctx.session_id, code)
+    except Stopped as stopped:
+        if stopped.code != "tool_error":
+            raise
+        raise ToolError(_report(stopped)) from None
+    return _parked(step, 1, 0) if isinstance(step, Paused) else _result(step)

@@ -1,1 +1,185 @@
-"""The `dynamic` group."""
+"""The `dynamic` group: an agent defines a tool for its session, and asks to have it promoted for others.
+
+Each change is proposed by its precheck and kept as the receipt's evidence. What runs after the approval is that
+proposal, never the arguments resolved again.
+"""
+
+import asyncio
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from django.utils import timezone
+from pydantic import Field
+
+from tooling import ToolContext, catalogs, discovery, runtime, sessions, tool, worlds
+from tooling.core import limits, names
+from tooling.core.jsontext import Json
+from tooling.dynamic import definitions, versions
+from tooling.models import DynamicChange, Tool
+from tooling.transports import sandbox
+
+TRAITS = {
+    name: {"always_ask": True}
+    for name in (
+        "define_dynamic_tool",
+        "promote_dynamic_tool",
+        "activate_dynamic_tool_version",
+        "rollback_dynamic_tool_version",
+    )
+}
+LISTED = 200
+
+Name = Annotated[str, Field(pattern=names.NAME.pattern.replace(r"\Z", "$"))]
+Scope = Annotated[Literal["project", "global"], Field(description="Your agent's project, or every project.")]
+
+
+def _scope(ctx: ToolContext, word: str) -> str:
+    return versions.scopes_of(sessions.load(ctx.session_id))[word]
+
+
+def _version(change: DynamicChange) -> Json:
+    return {
+        "name": change.name,
+        "scope": change.scope.partition(":")[0],
+        "version": change.version,
+        "manifest_id": change.manifest_id,
+    }
+
+
+def _proposal(step: versions.Step) -> Json:
+    """What the approver of a change to a version that exists is shown, with the smoke test of its definition."""
+    return {
+        "step": step._asdict(),
+        "against": step.after,
+        "version": definitions.evidence(versions.manifest_of(step.manifest_id)),
+        "smoke_test": versions.smoke_test(step.origin, step.name, step.manifest_id),
+    }
+
+
+async def _take(ctx: ToolContext) -> Json:
+    return _version(await runtime.blocking(versions.take_approved, ctx.receipt_id))
+
+
+async def _propose_definition(ctx: ToolContext, ttl: float, sample_arguments: Json | None, **parts: Any) -> Json:
+    await asyncio.to_thread(definitions.check_schemas, parts["input_schema"], parts["output_schema"])
+    version = definitions.manifest(**parts)
+    step = await runtime.blocking(versions.definition, ctx.session_id, version)
+    shown = await asyncio.to_thread(definitions.evidence, version)
+    await definitions.check_source(ctx.session_id, shown["source"])
+    smoke_test = await definitions.smoke_test(ctx.session_id, version, sample_arguments)
+    against = await runtime.blocking(versions.replaced_by, step)
+    return {"step": step._asdict(), "against": against, "version": shown, "smoke_test": smoke_test, "ttl": ttl}
+
+
+@tool(precheck=_propose_definition)
+@sandbox.described
+async def define_dynamic_tool(
+    ctx: ToolContext,
+    name: Name,
+    description: Annotated[str, Field(max_length=4000)],
+    input_schema: Annotated[dict[str, Any], Field(description="A JSON Schema for args, of the type object.")],
+    output_schema: Annotated[dict[str, Any], Field(description="A JSON Schema for what execute returns.")],
+    source: Annotated[str, Field(max_length=limits.SOURCE_CHARACTERS)],
+    ttl: Annotated[float, Field(gt=0, le=24 * 3600, description="Seconds until it expires.")] = 3600,
+    sample_arguments: Annotated[dict[str, Any] | None, Field(description="Arguments for a smoke test.")] = None,
+) -> Json:
+    """Write a tool for this session. It is checked and smoke-tested, and then a person must approve it.
+
+    The source is Python with one `def execute(args):`, which takes a dict and returns JSON data. It cannot call other
+    tools. Once it is approved, run it with call_tool.
+    """
+    version = definitions.manifest(name, description, input_schema, output_schema, source)
+    change = await runtime.blocking(versions.take_approved, ctx.receipt_id, version, ttl)
+    return _version(change) | {"expires_in": ttl, "use": f"Run it with call_tool, under the name {name}."}
+
+
+@tool(effect="read")
+async def list_dynamic_tools(ctx: ToolContext) -> Json:
+    """List the dynamic tools that this session can call, each in the version that it would run."""
+
+    def usable() -> Json:
+        session, world = sessions.load(ctx.session_id), worlds.latest()
+        entries = [
+            entry
+            for entry in catalogs.load(session.catalog_id).by_name.values()
+            if (tool := world.tools.get(entry.key)) and tool.scope and not discovery.obstacle(world, session, entry)
+        ]
+        found = []
+        for entry in sorted(entries)[:LISTED]:
+            tool, version = world.tools[entry.key], versions.manifest_of(entry.manifest)
+            found.append(
+                {
+                    "name": entry.name,
+                    "scope": tool.scope.partition(":")[0],
+                    "manifest_id": version.id,
+                    "description": version.definition["description"],
+                    "input_schema": version.definition["inputSchema"],
+                    "output_schema": version.binding["output_schema"],
+                    "expires_at": datetime.fromtimestamp(tool.expires, UTC) if tool.expires else None,
+                }
+            )
+        return {"tools": found, "more": len(entries) > LISTED}
+
+    return await runtime.blocking(usable)
+
+
+async def _propose_promotion(ctx: ToolContext, name: str, scope: str) -> Json:
+    def propose() -> Json:
+        return _proposal(
+            versions.promotion(versions.in_catalog(sessions.load(ctx.session_id), name), _scope(ctx, scope))
+        )
+
+    return await runtime.blocking(propose)
+
+
+@tool(precheck=_propose_promotion)
+async def promote_dynamic_tool(ctx: ToolContext, name: Name, scope: Scope) -> Json:
+    """Make this session's dynamic tool the active version for other sessions, with no expiry. A person must approve."""
+    return await _take(ctx)
+
+
+@tool(effect="read")
+async def list_dynamic_tool_versions(
+    ctx: ToolContext, name: Name | None = None, scope: Literal["session", "project", "global"] | None = None
+) -> Json:
+    """List dynamic tools' versions and their history, newest first. With a name, active versions have their source."""
+
+    def listed() -> Json:
+        scopes = versions.scopes_of(sessions.load(ctx.session_id))
+        rows = DynamicChange.objects.filter(scope__in=[scopes[scope]] if scope else scopes.values()).order_by("-id")
+        changes = list((rows.filter(name=name) if name else rows)[: LISTED + 1])
+        live = Tool.objects.filter(key__in={change.key for change in changes}).exclude(expires_at__lte=timezone.now())
+        found, in_force = dict[tuple[str, int], Json](), set(live.values_list("key", "manifest_id"))
+        for change in changes[:LISTED]:
+            active = (change.key, change.manifest_id) in in_force
+            source = {"source": versions.manifest_of(change.manifest_id).binding["source"]} if name and active else {}
+            found[change.key, change.version] = _version(change) | {"active": active, "origin": change.origin, **source}
+        return {
+            "versions": [found[key] for key in sorted(found, key=lambda key: (key[0], -key[1]))],
+            "history": [_version(change) | {"action": change.action, "at": change.at} for change in changes[:LISTED]],
+            "more": len(changes) > LISTED,
+        }
+
+    return await runtime.blocking(listed)
+
+
+async def _propose_activation(ctx: ToolContext, name: str, scope: str, manifest_id: str) -> Json:
+    return await runtime.blocking(lambda: _proposal(versions.activation(_scope(ctx, scope), name, manifest_id)))
+
+
+@tool(precheck=_propose_activation)
+async def activate_dynamic_tool_version(
+    ctx: ToolContext, name: Name, scope: Scope, manifest_id: Annotated[str, Field(pattern=r"^\w+$")]
+) -> Json:
+    """Make one of a promoted tool's versions, from list_dynamic_tool_versions, active. A person must approve."""
+    return await _take(ctx)
+
+
+async def _propose_rollback(ctx: ToolContext, name: str, scope: str) -> Json:
+    return await runtime.blocking(lambda: _proposal(versions.rollback(_scope(ctx, scope), name)))
+
+
+@tool(precheck=_propose_rollback)
+async def rollback_dynamic_tool_version(ctx: ToolContext, name: Name, scope: Scope) -> Json:
+    """Return a promoted tool to the version that was active before. Each use goes a step back. A person approves."""
+    return await _take(ctx)

@@ -1,0 +1,85 @@
+"""Show a dynamic tool's version: its highlighted source, and how it differs from another."""
+
+import difflib
+import functools
+from typing import Any
+from urllib.parse import quote
+
+from django import template
+from django.utils.html import format_html
+from django.utils.safestring import SafeString, mark_safe
+from pygments.lexers.python import PythonLexer
+from pygments.token import Token
+
+from console.templatetags.console import plain
+from tooling.core.jsontext import Json
+from tooling.dynamic import definitions, versions
+from tooling.models import DynamicChange, Receipt
+
+register = template.Library()
+
+_CLASSES = (
+    (Token.Comment, "comment"),
+    (Token.String, "string"),
+    (Token.Number, "literal"),
+    (Token.Keyword, "keyword"),
+    (Token.Operator.Word, "keyword"),
+    (Token.Name.Builtin, "literal"),
+    (Token.Name.Function, "defined"),
+    (Token.Name.Class, "defined"),
+    (Token.Name.Namespace, "defined"),
+)
+_PARTS = {
+    "source": "Source",
+    "description": "Description",
+    "input_schema": "Input schema",
+    "output_schema": "Output schema",
+}
+_MARKS = {"+": "added", "-": "removed", "@": "muted"}
+
+
+@register.filter
+@functools.lru_cache(maxsize=16)
+def highlighted(source: str) -> SafeString:
+    """Every character of the source, a span for each line. Pygments' own formatter would trim it."""
+    pieces = []
+    for _, token, text in PythonLexer().get_tokens_unprocessed(source):
+        name = next((name for kind, name in _CLASSES if token in kind), None)
+        parts = (f'<span class="py-{name}">{plain(part)}</span>' if name else plain(part) for part in text.split("\n"))
+        pieces.append("\n".join(parts))
+    return mark_safe("".join(f'<span class="line">{line}\n</span>' for line in "".join(pieces).split("\n")))
+
+
+@functools.lru_cache(maxsize=64)
+def _diff(before: str, after: str) -> SafeString:
+    lines = list(difflib.unified_diff(before.split("\n"), after.split("\n"), lineterm=""))[2:]
+    marked = (format_html('<span class="{}">{}\n</span>', _MARKS.get(line[0], "same"), plain(line)) for line in lines)
+    return mark_safe("".join(marked))
+
+
+@register.simple_tag
+def differences(against: DynamicChange, version: Json) -> list[tuple[str, SafeString]]:
+    old = definitions.shown(versions.manifest_of(against.manifest_id))
+    return [(title, _diff(old[part], version[part])) for part, title in _PARTS.items() if old[part] != version[part]]
+
+
+@register.simple_tag
+def compared_with(receipt: Receipt) -> dict[str, Any]:
+    """The change that a request would replace. While it waits, that is whichever is active now."""
+    evidence = receipt.approval["evidence"]
+    step = versions.Step(**evidence["step"])
+    last = versions.active(step.scope, step.name) if receipt.state == "held" else None
+    if last and last.pk != step.after:
+        return {"change": last, "moved": True}
+    return {"change": DynamicChange.objects.filter(pk=evidence["against"]).first(), "moved": False}
+
+
+@register.filter
+def scope_words(scope: str) -> str:
+    kind, _, name = scope.partition(":")
+    return {"session": f"session …{name[-6:]}", "project": f"project {name}", "global": "all projects"}[kind]
+
+
+@register.simple_tag
+def dynamic_url(scope: str, name: str) -> str:
+    return f"/dynamic/{quote(scope, safe=':')}/{name}"

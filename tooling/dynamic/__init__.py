@@ -1,0 +1,1 @@
+"""Tools that agents write: `definitions` checks one before anyone is asked, and `versions` keeps their history."""
