@@ -167,7 +167,7 @@ def _check_envelope(request: Request, message: Json) -> None:
     names = ((name.decode("latin-1"), "") for name, _ in request.exchange.scope["headers"])
     if twice := inbound.find_duplicated_routing_header(names):
         raise RpcError(-32020, f"The header {twice} appears more than once.")
-    named_by = "taskId" if request.method.startswith("tasks/") else None
+    named_by = "taskId" if request.method.startswith("tasks/") and request.method in MODERN else None
     route = inbound.classify_inbound_request(message, headers=request.exchange.headers, name_param=named_by)
     if isinstance(route, inbound.InboundLadderRejection):
         raise RpcError(route.code, route.message, route.data, status=inbound.ERROR_CODE_HTTP_STATUS.get(route.code))

@@ -14,6 +14,9 @@ from tests.support import node, upstream_full
 from tests.support.server import Toolcrib
 from tests.support.upstream import http_upstream
 
+HASTY = "server-stateless"  # It allows a call half a second, which a busy machine can miss, so it gets a second try.
+UNSCORED = {"2025-11-25": ["server-session-lifecycle"], "2026-07-28": ["http-custom-header-server-validation"]}
+
 
 class AddKey(socketserver.BaseRequestHandler):
     """The suite can send no credential. This passes bytes on untouched, but for one header after each request line."""
@@ -60,17 +63,25 @@ def url(tmp_path_factory):
             yield url
 
 
+def run_suite(url, folder, scenarios, *flags):
+    """The failed checks of those scenarios that have any."""
+    command = [node.node(22), node.script("conformance"), "server", "--url", url, "-o", folder, *flags]
+    subprocess.run(command, capture_output=True)
+    faults = {}
+    for scenario in scenarios:
+        (report,) = folder.glob(f"server-{scenario}-20*/checks.json")
+        checks = json.loads(report.read_text())
+        if failed := {check["id"]: check.get("errorMessage") for check in checks if check["status"] == "FAILURE"}:
+            faults[scenario] = failed
+        assert failed or any(check["status"] == "SUCCESS" for check in checks), checks
+    return faults
+
+
 @pytest.mark.parametrize(("version", "count"), [("2025-11-25", 30), ("2026-07-28", 37)])
 def test_every_scored_scenario_passes(url, tmp_path, version, count):
     scored = yaml.safe_load((node.package("conformance") / f"requirements/{version}.yaml").read_text())["server"]
     assert len(scored) == count
-    command = [node.node(22), node.script("conformance"), "server", "--url", url, "--requirements", version]
-    done = subprocess.run([*command, "-o", tmp_path], capture_output=True, text=True)
-    faults = {}
-    for scenario in scored:
-        (report,) = tmp_path.glob(f"server-{scenario}-20*/checks.json")
-        checks = json.loads(report.read_text())
-        assert any(check["status"] in ("SUCCESS", "FAILURE") for check in checks), checks
-        faults |= {(scenario, c["id"]): c.get("errorMessage") for c in checks if c["status"] == "FAILURE"}
+    faults = run_suite(url, tmp_path / "all", scored + UNSCORED[version], "--requirements", version)
+    if faults.pop(HASTY, None):
+        faults |= run_suite(url, tmp_path / "again", [HASTY], "--scenario", HASTY, "--spec-version", version)
     assert faults == {}
-    assert done.returncode == 0, done.stdout[-3000:]

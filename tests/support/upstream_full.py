@@ -19,6 +19,7 @@ IMAGE = {"type": "image", "data": PNG, "mimeType": "image/png"}
 SILENCE = base64.b64encode(
     b"RIFF$\0\0\0WAVEfmt \x10\0\0\0\x01\0\x01\0@\x1f\0\0@\x1f\0\0\x01\0\x08\0data\0\0\0\0"
 ).decode()
+MIRRORED = {"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}
 CAPABILITIES = {"resources": {"subscribe": True, "listChanged": True}, "prompts": {"listChanged": True}}
 RESOURCES = {
     "test://static-text": {"mimeType": "text/plain", "text": "This is the content of the static text resource."},
@@ -157,6 +158,18 @@ def asking_task(call):
     task = call.server.asking[name] = fields | {"status": "input_required", "inputRequests": {"name": NAME}}
     call.server.tasks[name] = lambda cancel: task.update({"status": "cancelled"} if cancel else {}) or task
     return {"resultType": "task", **fields, "status": "working"}
+
+
+@tool({"inputSchema": MIRRORED})
+def regional(call, region):
+    """Give the region, which a modern client also sends in a header."""
+    return text(region)
+
+
+@tool({"outputSchema": {"type": "array"}, "title": None})
+def numbers(call):
+    """Give a result that is no object."""
+    return text("[1, 2]", structuredContent=[1, 2])
 
 
 named("lists_served", lambda call: text(str(call.server.lists_served)))

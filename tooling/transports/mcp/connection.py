@@ -67,7 +67,7 @@ class Connection:
         self._upstream = upstream
         self._shared = shared
         self._relay = relay.Relay(shared, opener, partial(upstream.on_list_changed, session))
-        # The shared connection speaks for any caller, and some servers list a tool only to a client that could answer it.
+        # A shared connection speaks for any caller, and some servers list a tool only to a client that can answer it.
         anyone: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {}, **({"roots": {}} if spec.roots else {})}
         self._declared = anyone if shared else relay.capabilities(opener)
         self._started: asyncio.Future[Conversation | NotSent] = asyncio.get_running_loop().create_future()
