@@ -33,21 +33,21 @@
     startLooking();
   }
 
-  function inView(element) {
-    const { top, bottom } = element.getBoundingClientRect();
-    return top < innerHeight && bottom > 0;
-  }
-
-  function press(choice) {
-    const button = document.querySelector(`#decide button[value=${choice}]`);
+  // While the end of the arguments is off screen, the key scrolls towards it instead.
+  function approve() {
+    const button = document.querySelector("#decide button[value=approve]");
     if (!button?.checkVisibility()) return;
-    if (inView(byId("arguments"))) button.click();
-    else byId("arguments").scrollIntoView();
+    if (button.disabled) return startLooking(); // Drumming on the key decides nothing.
+    const { bottom } = byId("arguments").getBoundingClientRect();
+    if (bottom > 0 && bottom <= innerHeight) return button.click();
+    scrollBy(0, Math.min(bottom - innerHeight * 0.7, innerHeight * 0.8));
+    startLooking();
   }
 
   function move(step) {
     const all = rows();
     const next = all[all.findIndex((row) => row.ariaCurrent) + step];
+    if (next) all.forEach((row) => (row.ariaCurrent = row === next ? "true" : null)); // so that quick presses add up
     (next ?? (step > 0 ? byId("beyond") : null))?.click();
   }
 
@@ -66,7 +66,7 @@
     j: () => move(1),
     k: () => move(-1),
     n: showNew,
-    a: () => press("approve"),
+    a: approve,
     d() {
       if (!byId("note")) return;
       byId("editor")?.removeAttribute("open");
@@ -97,8 +97,7 @@
     if (event.target.closest("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey) return;
     if (!Object.hasOwn(KEYS, event.key) || (event.repeat && !"jk".includes(event.key))) return;
     event.preventDefault();
-    if (event.key === "a" && document.querySelector("#decide button:disabled")) startLooking(); // Drumming decides nothing.
-    else KEYS[event.key]();
+    if (!underWay || "jk".includes(event.key)) KEYS[event.key]();
   });
 
   document.addEventListener("input", ({ target }) => target.closest("#decide") && drafts.set(draftKey(target), target.value));

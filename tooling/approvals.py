@@ -349,6 +349,13 @@ def reconcile(receipt_id: str, person: Person, applied: bool, note: str) -> Rece
         # A re-send of a call that was applied gets this receipt. One that was not applied may simply run.
         outcome = {"error_code": "", "error_message": ""} if applied else {"error_message": message, "caller": None}
         return _move(
-            receipt, "succeeded" if applied else "failed", kind="call.reconciled", actor=person.username, data=verdict,
-            approval=(receipt.approval or {}) | {"verdict": verdict}, approver=person.username, in_doubt=False, **outcome,
-        )  # fmt: skip
+            receipt,
+            "succeeded" if applied else "failed",
+            kind="call.reconciled",
+            actor=person.username,
+            data=verdict,
+            approval=(receipt.approval or {}) | {"verdict": verdict},
+            approver=person.username,
+            in_doubt=False,
+            **outcome,
+        )
