@@ -37,13 +37,20 @@ class Wire:
             params["_meta"] = envelope | params.get("_meta", {})
         return {"jsonrpc": "2.0", "id": next(self.numbers), "method": method, "params": params}
 
-    def _options(self, message, headers):
+    def headers_for(self, message):
         routing = {}
         if self.modern:
             name = next((message["params"][key] for key in ("name", "uri", "taskId") if key in message["params"]), None)
             routing = {"MCP-Protocol-Version": MODERN, "Mcp-Method": message["method"]}
             routing |= {"Mcp-Name": name} if isinstance(name, str) else {}
-        return {"url": f"{next(self.urls)}/mcp", "json": message, "headers": self.headers | routing | (headers or {})}
+        return self.headers | routing
+
+    def _options(self, message, headers):
+        return {
+            "url": f"{next(self.urls)}/mcp",
+            "json": message,
+            "headers": self.headers_for(message) | (headers or {}),
+        }
 
     def post(self, message, headers=None):
         return self.server.http.post(**self._options(message, headers))
