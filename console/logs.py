@@ -27,7 +27,8 @@ REPEAT_SECONDS = 60
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 _UNPRINTABLE = re.compile(r"[^ -~]")
-_PASSWORD = re.compile(r"(://[^/@:\s]*:)[^/@\s]+@")
+# The password in an address, and any key or token of ours.
+_CREDENTIAL = re.compile(r"(://[^/@:\s]*:)[^/@\s]+(?=@)|\btc[kums]_[\w-]{20,}")
 _COLOURS = {"DEBUG": 2, "WARNING": 33, "ERROR": 31, "CRITICAL": 31}
 
 
@@ -93,7 +94,7 @@ class Lines(logging.Formatter):
         self._own = Redactor(_own_secrets())
 
     def clean(self, text: str) -> str:
-        text = _PASSWORD.sub(rf"\1{MASK}@", self._own.text(Lines.redact(text)))
+        text = _CREDENTIAL.sub(rf"\1{MASK}", self._own.text(Lines.redact(text)))
         half = MESSAGE_CHARACTERS // 2
         return text if len(text) <= MESSAGE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
 

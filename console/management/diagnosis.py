@@ -82,7 +82,9 @@ def _database() -> Finding:
     text = f"{name} holds {filesizeformat(vitals.stored_bytes())}, with {filesizeformat(free)} free on this disk."
     text = text.replace("\xa0", " ")
     if free < LEAST_FREE_BYTES:
-        return Finding("FAULT", text, "No call runs once it is full. Free some space, or run: toolcrib ledger prune")
+        return Finding(
+            "FAULT", text, "No call runs once it is full. Free some space, or see: toolcrib ledger prune --help"
+        )
     return Finding("ok", text)
 
 

@@ -27,8 +27,8 @@ def observe(before: Receipt | None, receipt: Receipt, actor: str) -> None:
     level = _LEVELS.get(receipt.state, logging.INFO if actor else logging.DEBUG)
     if log.isEnabledFor(level):
         cause = f" ({receipt.error_code})" if receipt.error_code not in ("", receipt.state) else ""
-        words = receipt.agent, _tool(receipt), receipt.state, cause
-        log.log(level, "The call of %s to %s is now %s%s", *words, extra={"ids": spans.ids_of(receipt)})
+        words = receipt.agent, _tool(receipt), receipt.state, cause, f", by {actor}" if actor else ""
+        log.log(level, "The call of %s to %s is now %s%s%s", *words, extra={"ids": spans.ids_of(receipt)})
 
 
 def _tool(receipt: Receipt) -> str:

@@ -117,9 +117,9 @@ def answering(receipt: Receipt, *, earlier: bool) -> None:
 
 @contextmanager
 def call(carrier: Mapping[str, str]) -> Iterator[None]:
-    """A new call, inside the request or script that made it. It gets its name from `named`."""
-    inside = not carrier or trace.get_current_span().get_span_context().is_valid
-    with _NOTHING if inside else continuing(carrier), _span("execute_tool", {"gen_ai.operation.name": "execute_tool"}):
+    """A new call, under the span that `carrier` names or else the current one. It gets its name from `named`."""
+    attributes = {"gen_ai.operation.name": "execute_tool"}
+    with continuing(carrier) if carrier else _NOTHING, _span("execute_tool", attributes):
         yield
 
 

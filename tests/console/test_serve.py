@@ -1,0 +1,62 @@
+"""How `serve` and `worker` start, refuse to start, and stop."""
+
+import socket
+
+import pytest
+
+from tests.support.prometheus import Scrape
+from tests.support.server import PYTHON_TOOLS, Toolcrib, until
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = Toolcrib(tmp_path, {"upstreams": {"py": PYTHON_TOOLS}, "agents": {"bot": {"groups": ["py"]}}})
+    yield server
+    server.__exit__()
+
+
+def refusal(server, *words):
+    done = server.run(*words, check=False)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1), done.stderr
+    return done.stderr
+
+
+def test_a_port_in_use_is_named_before_the_first_password_is_spent(server):
+    server.env |= {"TOOLCRIB_HOME": str(server.folder / "new"), "TOOLCRIB_DATABASE_URL": ""}
+    with socket.create_server(("127.0.0.1", server.port)):
+        assert f"Port {server.port} is already in use" in refusal(server, "serve", "--port", server.port)
+    assert "Log in as admin with the password" in server.start().log
+
+
+def test_a_bad_exporter_setting_is_one_line(server):
+    server.env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": server.url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}
+    assert "http/protobuf or grpc" in refusal(server, "serve", "--port", server.port)
+    server.env |= {"OTEL_TRACES_EXPORTER": "jaeger"}
+    assert "jaeger, which is not installed" in refusal(server, "worker")
+
+
+def test_grpc_without_its_extra_says_what_to_install(server):
+    hide = "setattr(importlib.import_module('importlib.metadata'), 'entry_points', lambda **_: [])"
+    server.inside(f"{hide}, os.environ.update(OTEL_TRACES_EXPORTER='otlp', OTEL_EXPORTER_OTLP_PROTOCOL='grpc')")
+    with pytest.raises(AssertionError, match=r"Install toolcrib\[grpc\]"):
+        server.inside("importlib.import_module('console.tracing').check()")
+
+
+def test_two_web_processes_and_a_worker_need_no_broker(server):
+    server.start("--workers", 2)
+    worker = server.spawn("worker")
+    try:
+        until(lambda: Scrape(server)("processes") == 3, 90)
+        session = server.session("bot")
+        server.http.headers["Connection"] = "close"  # so that requests reach either process
+        for amount in range(6):
+            held = session.call("py_refund", {"amount": amount}, wait=0)
+            server.post(f"/receipts/{held['id']}/approve", {})
+            assert session.outcome(held)["state"] == "succeeded"
+        until(lambda: Scrape(server)("calls_total") == 6)
+    finally:
+        worker.terminate()
+    assert worker.wait(40) == 0
+    server.stop()
+    assert server.inside("models.Process.objects.count()") == 0
+    assert "ERROR" not in server.log
