@@ -22,7 +22,7 @@ class Draft:
     def _read(self, kind: str, name: str, version: int | None) -> Json:
         row = ENTRIES[kind].objects.filter(name=name).only("spec", "version").first()
         self._versions[kind, name] = (row.version if row else 0) if version is None else version
-        return row.spec if row else {}
+        return row.spec if row and version != 0 else {}
 
     def change(self, kind: str, name: str, values: Json, version: int | None = None) -> None:
         """Set these keys and keep the rest. A default is written only where the entry already spelt it out."""

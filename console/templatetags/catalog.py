@@ -42,9 +42,10 @@ def _links(reason: Reason) -> list[tuple[str, str]]:
 
 
 @register.inclusion_tag("catalog/why.html")
-def why(reason: Reason) -> dict[str, Any]:
+def why(reason: Reason, tools: int = 0) -> dict[str, Any]:
+    """With a count of the tools that share it, it gets a heading."""
     detail = reason.evidence.get("detail") or reason.evidence.get("note")
-    return {"reason": reason, "links": _links(reason), "detail": detail}
+    return {"reason": reason, "links": _links(reason), "detail": detail, "tools": tools}
 
 
 @register.inclusion_tag("catalog/difference.html")

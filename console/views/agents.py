@@ -1,6 +1,6 @@
 """Agents: what each is granted, what its next session would see, its keys, and how to connect it."""
 
-from datetime import timedelta
+from typing import Any
 
 from django import forms
 from django.conf import settings
@@ -45,24 +45,30 @@ def index(request: PageRequest) -> HttpResponse:
     return render(request, "agents/index.html", {"rows": rows, "agents": agents})
 
 
-def _page(request: PageRequest, name: str, key: str = "") -> HttpResponse:
-    world = worlds.latest()
-    if name not in world.agents:
-        raise NotFound("There is no such agent. If it was removed, its sessions and receipts remain.")
-    mcp_url = f"{settings.PUBLIC_URL}/mcp"
-    credentials = Credential.objects.filter(kind="agent", agent=name)
-    context = {
-        **entries.about("agents", name),
-        **folds.table(request, previews.new_session(world, name)),
-        "spec": world.agents[name],
-        "pause": entries.pause_of(world, "agent", name),
-        "rules": [rule for rule in world.rules if rule.covers(name)],
-        "sessions": with_counts().filter(agent=name).order_by("-id")[:5],
+def _connect(name: str, key: str = "") -> dict[str, Any]:
+    mcp_url, credentials = f"{settings.PUBLIC_URL}/mcp", Credential.objects.filter(kind="agent", agent=name)
+    return {
+        "name": name,
         "credentials": credentials.order_by(F("revoked_at").desc(nulls_first=True), "-id")[:200],
         "key": key,
         "key_form": KeyForm(),
         "mcp_url": mcp_url,
         "setups": {client: setups.snippet(client, mcp_url, key or "YOUR_KEY") for client in setups.CLIENTS},
+    }
+
+
+def _page(request: PageRequest, name: str, key: str = "") -> HttpResponse:
+    world = worlds.latest()
+    if name not in world.agents:
+        raise NotFound("There is no such agent. If it was removed, its sessions and receipts remain.")
+    context = {
+        **entries.about("agents", name),
+        **folds.table(request, previews.new_session(world, name)),
+        **_connect(name, key),
+        "spec": world.agents[name],
+        "pause": entries.pause_of(world, "agent", name),
+        "rules": [rule for rule in world.rules if rule.covers(name)],
+        "sessions": with_counts().filter(agent=name).order_by("-id")[:5],
     }
     return render(request, "agents/show.html", context)
 
@@ -76,10 +82,8 @@ def show(request: PageRequest, name: str) -> HttpResponse:
 def make_key(request: PageRequest, name: str) -> HttpResponse:
     """The answer is the one place where the key is ever shown."""
     given = valid(KeyForm(request.POST))
-    expires_at = timezone.now() + timedelta(days=given["days"]) if given["days"] else None
-    return _page(
-        request, name, keys.issue("agent", name, request.user.username, label=given["label"], expires_at=expires_at)
-    )
+    key = keys.issue("agent", name, request.user.username, label=given["label"], expires_at=keys.expiry(given["days"]))
+    return render(request, "agents/connect.html", _connect(name, key)) if request.htmx else _page(request, name, key)
 
 
 urlpatterns = [path("agents", index), path("agents/<name>", show), path("agents/<name>/keys", make_key)]

@@ -12,7 +12,7 @@ from console.views import folds
 from console.views.entry_forms import FORMS, EntryForm
 from console.views.frame import PageRequest, back, page
 from tooling import connecting, previews, worlds
-from tooling.configuration import Report
+from tooling.configuration import Change, Report
 from tooling.core import configfile
 from tooling.core.errors import Failure, Forbidden, NotFound, SignInNeeded
 from tooling.core.specs import KINDS
@@ -49,12 +49,35 @@ def _editable(world: World, kind: str, name: str) -> dict[str, Any]:
     return found
 
 
-def _outcome(report: Report) -> dict[str, Any]:
-    """For `catalog/preview.html`."""
-    changed = {f"{change.kind}.{change.name}" for change in report.changes}
+def _warnings(report: Report) -> list[str]:
+    slips = configfile.warnings(report.after)
+    return [text for change in report.changes for text in slips.get(f"{change.kind}.{change.name}", ())]
+
+
+def _overwritten(changes: list[Change]) -> list[str]:
+    """A warning for each file that some of these entries come from."""
+    files: set[str] = set()
+    for kind in {change.kind for change in changes}:
+        names = {change.name for change in changes if change.kind == kind}
+        files |= {file for name, file in ENTRIES[kind].objects.values_list("name", "origin") if file and name in names}
+    return [
+        f"The next `toolcrib apply` of {file} will overwrite this, so change that file too." for file in sorted(files)
+    ]
+
+
+def save(request: PageRequest, draft: Draft) -> Report:
+    report = draft.apply(request.user.username)
+    for text in (*_warnings(report), *_overwritten(report.changes))[:5]:
+        messages.warning(request, text)
+    return report
+
+
+def _outcome(request: PageRequest, draft: Draft, announced: tuple[str, str] | None) -> dict[str, Any]:
+    """For `catalog/preview.html`. The page around it has already warned of the file behind the entry `announced`."""
+    report = draft.apply(request.user.username, dry_run=True)
     return {
         "report": report,
-        "warnings": [text for e, texts in configfile.warnings(report.after).items() if e in changed for text in texts],
+        "warnings": _warnings(report) + _overwritten([c for c in report.changes if (c.kind, c.name) != announced]),
         "effects": [
             (agent, before, after, folds.compared(shifts[:SHIFTS_SHOWN]), max(len(shifts) - SHIFTS_SHOWN, 0))
             for agent, before, after, shifts in previews.effects(report)
@@ -67,8 +90,8 @@ def _answer(request: PageRequest, part: str, context: dict[str, Any]) -> HttpRes
     return render(request, part if request.htmx else "catalog/answer.html", context | {"part": part})
 
 
-def preview(request: PageRequest, draft: Draft) -> HttpResponse:
-    return _answer(request, "catalog/preview.html", _outcome(draft.apply(request.user.username, dry_run=True)))
+def preview(request: PageRequest, draft: Draft, announced: tuple[str, str] | None = None) -> HttpResponse:
+    return _answer(request, "catalog/preview.html", _outcome(request, draft, announced))
 
 
 def _trial(request: PageRequest, form: EntryForm) -> HttpResponse:
@@ -90,8 +113,6 @@ def edit(request: PageRequest, kind: str, name: str = "") -> HttpResponse:
     found = _editable(world, kind, name) if name else {"kind": kind, "word": kind.removesuffix("s")}
     row: Entry | None = found.get("entry")
     spec = {key: field.default for key, field in KINDS[kind].model_fields.items()} | (row.spec if row else {})
-    if oauth := spec.get("oauth"):
-        spec["oauth"] = {"grant": "browser"} | oauth
     posted = request.POST if request.method == "POST" else None
     form = FORMS[kind](posted, world, name, spec, row.version if row else 0)
     if posted is None:
@@ -102,11 +123,8 @@ def edit(request: PageRequest, kind: str, name: str = "") -> HttpResponse:
     saved = name or form.cleaned_data["name"]
     draft.change(kind, saved, values, form.cleaned_data["version"] if name else 0)
     if "preview" in posted:
-        return preview(request, draft)
-    report = draft.apply(request.user.username)
-    for text in configfile.warnings(report.after).get(f"{kind}.{saved}", ()):
-        messages.warning(request, text)
-    to = _page_of(kind, saved)
+        return preview(request, draft, (kind, name))
+    report, to = save(request, draft), _page_of(kind, saved)
     if kind == "upstreams":
         connecting.sync(saved, request.user.username)
         to += "" if name else "/review"
@@ -118,12 +136,10 @@ def remove(request: PageRequest, kind: str, name: str) -> HttpResponse:
     found, draft = _editable(worlds.latest(), kind, name), Draft()
     if request.method != "POST":
         draft.remove(kind, name)
-        return render(
-            request, "catalog/remove.html", found | _outcome(draft.apply(request.user.username, dry_run=True))
-        )
+        return render(request, "catalog/remove.html", found | _outcome(request, draft, (kind, name)))
     version = request.POST.get("version", "")
     draft.remove(kind, name, int(version) if version.isdecimal() and len(version) < 10 else 0)
-    draft.apply(request.user.username)
+    save(request, draft)
     return back(request, f"Removed [{kind}.{name}].", f"/{kind}")
 
 

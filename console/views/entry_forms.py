@@ -179,7 +179,7 @@ class UpstreamForm(EntryForm):
     enabled = _flag("Enabled")
 
     def shown(self, spec: Json) -> Json:
-        oauth = spec["oauth"] or {}
+        oauth = {} if spec["oauth"] is None else {"grant": "browser"} | spec["oauth"]
         headers = [f"{name}: {value}" for name, value in spec["headers"].items()]
         return (
             spec

@@ -10,7 +10,7 @@ from django.core.paginator import Page, Paginator
 from django.http import HttpRequest
 
 from tooling import catalogs, models, worlds
-from tooling.core import differences, jsontext
+from tooling.core import differences, jsontext, lifecycle
 from tooling.core.catalog import Catalog, Entry
 from tooling.core.differences import Shift
 from tooling.core.jsontext import Json
@@ -105,14 +105,15 @@ def table(request: HttpRequest, catalog: Catalog) -> dict[str, Any]:
     most = matching if matching <= TOOLS_A_PAGE or len(folds) == 1 else 30
     firsts = [(number, entry) for number, fold in folds.items() for entry in fold[:most]]
     rows = paged(request, firsts, TOOLS_A_PAGE)
-    manifests = worlds.manifests(entry.manifest for _, entry in rows)
+    manifests = worlds.manifests(entry.manifest for _, entry in rows if entry.groups)
+    writes = {id: manifest.effect for id, manifest in manifests.items() if manifest.effect in lifecycle.WRITES}
     shown = [
         {
             "number": number,
             "first": folds[number][0],
             "count": len(folds[number]),
             "more": max(len(folds[number]) - most, 0),
-            "tools": [(entry, manifests.get(entry.manifest)) for _, entry in pairs],
+            "tools": [(entry, writes.get(entry.manifest)) for _, entry in pairs],
         }
         for number, pairs in itertools.groupby(rows, key=lambda pair: pair[0])
     ]

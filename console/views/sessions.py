@@ -1,5 +1,6 @@
 """Sessions: which tools each one sees and why, at any revision, and what a refresh would change."""
 
+from datetime import datetime
 from typing import Any
 
 from django import forms
@@ -21,9 +22,14 @@ from tooling.models import Revision, Session
 DRIFT_SHOWN = 30  # on the session's own page
 
 
+def _plausible(moment: datetime) -> None:
+    if not 1970 <= moment.year <= 2999:  # Near the calendar's ends, a change of zone overflows.
+        raise forms.ValidationError("Give a time from 1970 to 2999.")
+
+
 def _moment(label: str) -> forms.DateTimeField:
     widget = forms.DateTimeInput({"type": "datetime-local", "step": "1"}, "%Y-%m-%dT%H:%M:%S")
-    return forms.DateTimeField(label=label, required=False, widget=widget)
+    return forms.DateTimeField(label=label, required=False, widget=widget, validators=[_plausible])
 
 
 class Filters(forms.Form):

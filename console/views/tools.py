@@ -64,7 +64,7 @@ def set_effects(request: PageRequest) -> HttpResponse:
     draft.set_effects(dict.fromkeys(names, "" if effect == "default" else effect))
     if "preview" in request.POST:
         return entries.preview(request, draft)
-    count = len(draft.apply(request.user.username).changes)
+    count = len(entries.save(request, draft).changes)
     return back(request, f"Changed the settings of {count} tool{'s' * (count != 1)}.")
 
 

@@ -114,7 +114,7 @@ def review(request: PageRequest, name: str) -> HttpResponse:
     draft.grant(name, request.POST.getlist("agent"))
     if "preview" in request.POST:
         return entries.preview(request, draft)
-    draft.apply(request.user.username)
+    entries.save(request, draft)
     return back(request, "Saved.", f"/upstreams/{name}")
 
 
