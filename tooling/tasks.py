@@ -4,9 +4,9 @@ import time
 
 from celery import shared_task
 
-from tooling import checks, dispatch, notices, recovery, rollups, runtime, sessions, workspaces
+from tooling import checks, dispatch, notices, recovery, retention, rollups, runtime, sessions, workspaces
 from tooling.dynamic import versions
-from tooling.ledger import retention, sealing
+from tooling.ledger import sealing
 from tooling.telemetry import metrics, tallies
 
 # Upkeep, by the seconds between runs.

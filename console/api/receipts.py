@@ -38,7 +38,7 @@ def _for_people(receipt: Receipt) -> HttpResponse:
 @router.get("", auth=Bearer(right="read"), response=schemas.ReceiptsOut, openapi_extra=problems())
 async def list_receipts(request: ApiRequest, query: Query[Paged]) -> HttpResponse:
     """Newest first. A large result is left out here; the receipt's own route has it."""
-    rows, cursor = await runtime.blocking(filters.page, query.receipts(), query.cursor, query.limit)
+    rows, cursor = await runtime.aside(query.newest, query.cursor, query.limit)
     return answer({"items": [receipt_document(row) for row in rows], "next": cursor})
 
 

@@ -155,4 +155,9 @@ def warnings(world: World) -> dict[str, list[str]]:
             found[f"rules.{rule.name}"] += ["too few people can give this approval"] * len(
                 rules.unmet([rule.need], world.approvers)
             )
+    known = {name for person, groups in world.approvers.items() for name in (person, *groups)}
+    for name, notice in world.notices.items():
+        found[f"notices.{name}"] = [
+            f"no approver is in the group {group}" for group in notice.approvers if group not in known
+        ]
     return {entry: texts for entry, texts in found.items() if texts}
