@@ -1,0 +1,52 @@
+import sys
+from pathlib import Path
+
+import djclick as click
+from django.conf import settings
+
+from console.management.home import at_home
+from console.management.reports import show
+from tooling import imports, keys
+from tooling.configuration import COMMAND_LINE
+from tooling.core import clients, jsontext, setups
+from tooling.core.errors import Problem
+
+QUESTION = "Trust the read-only marks of {}? Tools so marked then run without asking anyone"
+
+
+@click.command()
+@click.argument("file", type=Path)
+@click.option("--agent", help="The agent that gets the servers. By default it is named after the client.")
+@click.option(
+    "--trust-annotations/--no-trust-annotations",
+    "trust",
+    default=None,
+    help="Whether tools that a server marks read-only run unasked. On a terminal, each server is asked about.",
+)
+@at_home
+def command(file: Path, agent: str | None, trust: bool | None) -> None:
+    """Take the servers from an MCP client's own configuration FILE, which is left as it is."""
+    imported = clients.read(file)
+    for warning in imported.warnings:
+        click.secho(f"Warning: {warning}", fg="yellow", err=True)
+    if not imported.upstreams:
+        raise Problem(f"{file} holds no server that can be imported.")
+    trusted = {} if trust is None else dict.fromkeys(imported.upstreams, trust)
+    if trust is None and sys.stdin.isatty():
+        trusted = {name: click.confirm(QUESTION.format(name)) for name in imported.upstreams}
+    agent = agent or imported.client
+    outcome = imports.take(imported, str(file.expanduser().resolve()), agent, trusted)
+    show(outcome.report)
+    if outcome.unset:
+        click.secho(f"Set {', '.join(outcome.unset)} in {settings.HOME / '.env'}, as NAME=value.", fg="yellow")
+    if not trusted:
+        click.echo("Every call waits for an approval. To let reads run, import again with --trust-annotations.")
+
+    setup = setups.snippet(imported.client, f"{settings.PUBLIC_URL}/mcp", keys.issue("agent", agent, COMMAND_LINE))
+    originals = ", ".join(dict.fromkeys(map(jsontext.dumps, imported.original_names.values())))
+    click.echo(
+        f"\n1. Start the gateway with `toolcrib serve`, if it is not running.\n2. Remove from {file}: {originals}"
+    )
+    click.echo(
+        f"3. Paste this there, and restart {setup.title}. The key is shown only this once.\n\n{setup.text}", nl=False
+    )

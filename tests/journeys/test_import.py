@@ -1,0 +1,97 @@
+"""From a client's own file to calls through the gateway."""
+
+import json
+import os
+import pty
+import re
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.server import Toolcrib, in_thread, lines, stdio_upstream, text
+
+SECRET = "dummy-imported-7781"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Toolcrib(tmp_path_factory.mktemp("import"), {}) as server:
+        yield server
+
+
+def saved(server, name, servers, root="mcpServers", **more):
+    """With a byte-order mark, CRLF, a comment and a trailing comma."""
+    body = json.dumps({root: servers, **more}, indent=2).removesuffix("\n}") + ", // see https://example.com\n}"
+    (file := server.folder / name).parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(body, encoding="utf-8-sig", newline="\r\n")
+    return file
+
+
+def configured(server):
+    return tomllib.loads(server.inside("configuration.export()"))
+
+
+def test_c21_from_import_to_an_unprompted_read_and_an_approved_write(server):
+    log = server.folder / "writes"
+    file = saved(server, ".cursor/mcp.json", {"notes": stdio_upstream("--log", log, env={"API_TOKEN": SECRET})})
+    done = server.run("import", file, "--trust-annotations")
+    assert SECRET not in done.stdout + done.stderr + server.run("export").stdout
+    assert f'Remove from {file}: "notes"' in done.stdout
+    pasted = json.loads(done.stdout.partition("only this once.")[2])["mcpServers"]["toolcrib"]
+    assert configured(server)["agents"]["cursor"] == {"groups": ["notes"], "refresh": "auto"}
+
+    async def agent():
+        async with server.mcp(pasted["headers"]["Authorization"].removeprefix("Bearer "), "handshake") as client:
+            read = await client.call_tool("notes_echo", {"text": "unasked"})
+            return text(read), text(await client.call_tool("notes_write", {"key": "k"}))
+
+    with ThreadPoolExecutor(1) as pool:
+        working = pool.submit(in_thread, agent())
+        [held] = server.held()
+        server.post(f"/receipts/{held['id']}/approve")
+        assert (working.result(), held["tool"], len(lines(log))) == (("unasked", "wrote k"), "notes_write", 1)
+
+    assert "No changes." in server.run("import", file).stdout
+    (server.folder / "exported.toml").write_text(server.run("export").stdout)
+    assert server.run("apply", "exported.toml").stdout == "No changes.\n"
+
+
+def test_c22_an_input_that_only_vs_code_could_fill_is_named(server):
+    entry = stdio_upstream(env={"KEY": "${input:api-key}"})
+    inputs = [{"type": "promptString", "id": "api-key", "password": True}]
+    done = server.run("import", saved(server, ".vscode/mcp.json", {"asks": entry}, "servers", inputs=inputs))
+    assert "${input:api-key}" in done.stderr
+    assert re.search(r"Set INPUT_API_KEY in \S+\.env", done.stdout)
+    assert "trust_annotations" not in configured(server)["upstreams"]["asks"]
+
+
+def test_on_a_terminal_it_asks_about_each_server(server):
+    file = saved(server, "asked/.mcp.json", {name: stdio_upstream(disabled=True) for name in ("yes", "no")})
+    ours, theirs = pty.openpty()
+    os.write(ours, b"y\nn\n")
+    done = server.run("import", file, stdin=theirs)
+    os.close(ours), os.close(theirs)
+    answered = re.findall(r"read-only marks of (\w+)\?", done.stdout)
+    assert [configured(server)["upstreams"][name]["trust_annotations"] for name in answered] == [True, False]
+
+
+def test_another_files_server_of_the_same_name_is_shared_if_equal_and_else_renamed(server):
+    def take(agent, token):
+        entry = stdio_upstream(env={"TOKEN": token}, cwd=str(server.folder), disabled=True)
+        server.run("import", saved(server, f"{agent}/.mcp.json", {"twin": entry}), "--agent", agent)
+        return configured(server)["agents"][agent]["groups"]
+
+    assert [take("a", "first-token"), take("b", "first-token"), take("c", "other-token")] == [
+        ["twin"],
+        ["twin"],
+        ["twin-2"],
+    ]
+    assert server.inside("worlds.latest().secrets['upstreams.twin.env.TOKEN']") == "first-token"
+
+
+def test_a_file_with_nothing_to_import_changes_nothing(server):
+    before = configured(server)
+    done = server.run("import", saved(server, "empty.json", {"broken": {"args": []}}), check=False)
+    assert (done.returncode, configured(server)) == (1, before)
+    assert "broken: skipped, because it has neither a command nor a url" in done.stderr
