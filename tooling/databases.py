@@ -80,6 +80,7 @@ def put_back(backup: Path) -> None:
             vault.unwrap(wrapped)
             with _new_file(path) as partial, closing(sqlite3.connect(partial)) as target:
                 source.backup(target)
+                target.executescript("DELETE FROM tooling_process")  # They serve the original.
     except sqlite3.Error as error:
         raise Problem(f"{backup} is not a whole backup of Toolcrib: {error}.") from None
 
@@ -141,15 +142,22 @@ def copy_to(url: str, actor: str, advance: Callable[[int], object]) -> None:
         raise Conflict("The target database has tables. Give it an empty one.")
     events.record("database.copied", {"to": target.settings_dict["NAME"]}, actor=actor, subject="database")
     sealing.seal()
-    # The transaction on SQLite keeps every writer out until the copy is whole.
-    with transaction.atomic(), transaction.atomic("target"), target.cursor() as cursor:
-        executor = MigrationExecutor(target)
-        executor.migrate(executor.loader.graph.leaf_nodes())
+    try:
+        # The transaction on SQLite keeps every writer out until the copy is whole.
+        with transaction.atomic(), transaction.atomic("target"), target.wrap_database_errors:
+            _fill(target, advance)
+    except db.DatabaseError as error:
+        raise Problem(f"Nothing was copied: {str(error).strip()}") from None
+
+
+def _fill(target: BaseDatabaseWrapper, advance: Callable[[int], object]) -> None:
+    executor = MigrationExecutor(target)
+    executor.migrate(executor.loader.graph.leaf_nodes())
+    with target.cursor() as cursor:
         for table in _tables():
             _copy(table, cursor, advance)
-        for statement in target.ops.sequence_reset_sql(no_style(), _tables()):
+        for statement in (*target.ops.sequence_reset_sql(no_style(), _tables()), "ANALYZE"):
             cursor.execute(statement)
-        cursor.execute("ANALYZE")
 
 
 def _copy(table: Any, target: Any, advance: Callable[[int], object]) -> None:

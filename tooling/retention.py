@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 from django.conf import settings
@@ -15,12 +15,14 @@ from django.utils import timezone
 from tooling import rollups, runtime
 from tooling.core import ids, lifecycle
 from tooling.ledger import admission, events, pruning, sealing, sql
-from tooling.models import Catalog, Connection, Event, Receipt, Revision, Session
+from tooling.models import Catalog, Connection, Delivery, Receipt, Revision, Session
 
 log = logging.getLogger(__name__)
 BATCH = 100
 VACUUM_PAGES = 2000
 _UNSETTLED = (*lifecycle.OPEN, "unknown")
+
+_reached = 0.0  # the cut-off of the last prune that the setting made here
 
 
 @dataclass
@@ -35,12 +37,17 @@ class Pruned:
 
 
 def prune_by_setting() -> None:
-    if settings.RETENTION_DAYS > 0:
-        pruned = prune(timezone.now() - timedelta(days=min(settings.RETENTION_DAYS, 36_500)))
-        if pruned.kept:
-            log.warning(
-                "%d old rows disagree with the chain, and were kept. Run `toolcrib ledger verify`.", pruned.kept
-            )
+    """The cut-off moves by the hour, since each prune leaves an event that is kept for good."""
+    global _reached
+    if settings.RETENTION_DAYS <= 0:
+        return
+    seconds = min(settings.RETENTION_DAYS * 86400, time.time())
+    step = min(3600, seconds / 24)
+    cut_off = (time.time() - seconds) // step * step
+    if cut_off > _reached:
+        if kept := prune(datetime.fromtimestamp(cut_off, UTC)).kept:
+            log.warning("%d old rows disagree with the chain, and were kept. Run `toolcrib ledger verify`.", kept)
+        _reached = cut_off
 
 
 def _receipts(before: datetime) -> QuerySet[Receipt]:
@@ -84,7 +91,7 @@ def prune(before: datetime, actor: str = "", advance: Callable[[int], object] = 
         count, kept = _remove_sessions(batch)
         pruned.sessions, pruned.kept = pruned.sessions + count, pruned.kept + kept
         advance(count + kept)
-    _remove_own_records(before)
+    Delivery.objects.filter(created_at__lt=before, due_at=None).delete()  # Their messages quote calls.
     unused = Catalog.objects.filter(~Exists(Revision.objects.filter(catalog=OuterRef("id"))))
     for batch in _batches(unused, "id", size=10):
         unused.filter(id__in=batch).only("id").delete()
@@ -137,15 +144,6 @@ def _remove_sessions(session_ids: list[str]) -> tuple[int, int]:
         Connection.objects.filter(session_id__in=going).delete()
         Session.objects.filter(id__in=going).only("id").delete()
     return len(going), kept
-
-
-def _remove_own_records(before: datetime) -> None:
-    """The setting prunes every minute, so its old records go too. A person's prune stays on record."""
-    own = Event.objects.filter(notable=True, subject="ledger", kind="ledger.pruned", actor="", at__lt=before)
-    for event_ids in _batches(own, "id"):
-        with pruning.batch() as batch:
-            for event in sealing.EVENTS.among("id", event_ids):
-                batch.take([event])
 
 
 def _free_space() -> None:

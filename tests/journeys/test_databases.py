@@ -88,7 +88,7 @@ def test_a_home_moves_to_postgresql_and_is_dumped_and_restored_there(tmp_path, p
             with moved.console() as console:
                 (tmp_path / "evidence").write_bytes(console.get(f"/sessions/{ids.mine}/evidence").content)
             moved.run("ledger", "verify", tmp_path / "evidence")
-            assert "and 0 sessions" in moved.run("ledger", "prune", "--before", "2099-01-01").stdout
+            assert "9 receipts and 1 session" in moved.run("ledger", "prune", "--before", "2099-01-01").stdout
             subprocess.run([services.program("pg_dump"), "--format=custom", "-f", dump, url], check=True)
 
         restored = ledgers.on_home(server, server.home, TOOLCRIB_DATABASE_URL=(url := postgres.new_database()))
