@@ -40,15 +40,15 @@ def show(request: PageRequest) -> HttpResponse:
 def change_password(request: PageRequest) -> HttpResponse:
     person = request.user
     old, new, again = (request.POST.get(name, "") for name in ("old_password", "new_password", "again"))
-    # Through the backends, so that guesses from a borrowed login are throttled too.
-    if not auth.authenticate(request, username=person.username, password=old):
-        raise Problem("The current password is wrong, so nothing was changed.")
     if new != again:
         raise Problem("The new password and its repetition differ. Type them again.")
     try:
         validate_password(new, person)
     except ValidationError as error:
         raise Problem(" ".join(error.messages)) from None
+    # Through the backends, so that guesses from a borrowed login are throttled too.
+    if not auth.authenticate(request, username=person.username, password=old):
+        raise Problem("The current password is wrong, so nothing was changed.")
     people.set_password(person, person.username, new)
     auth.update_session_auth_hash(request, person)
     return back(request, "Your password is changed, and your other logins have ended.", "/account")
