@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tooling import post, runtime, secrets, sessions, worlds
+from tooling import post, processes, runtime, secrets, worlds
 from tooling.core import ids, jsontext
 from tooling.core.errors import Rejected
 from tooling.core.jsontext import Json
@@ -98,6 +98,11 @@ def repeat(line: str) -> None:
     post.send(f"{line}/answers", {"again": True}, 1)
 
 
+def repeat_seconds() -> float:
+    """How long a repeated question takes to come, if there is one."""
+    return 0.5 if processes.has_company else 0.02
+
+
 def relayable(declared: Any) -> Json:
     """Those of a client's capabilities that an upstream can use."""
     if not (declared and isinstance(declared, dict)):
@@ -111,9 +116,8 @@ def handshake_caller(session: Session, wants_progress: bool = False) -> Caller:
     return Caller(relayable(session.client.get("capabilities")), wants_progress, level, session.id)
 
 
-async def last_caller(session_id: str) -> Caller:
-    """What the session's client last declared, for a call that runs in another process or after its request."""
-    session = await runtime.blocking(sessions.load, session_id)
+def last_declared(session: Session) -> Caller:
+    """For work that runs in another process than its request, or after it."""
     if session.client.get("protocolVersion"):
         return handshake_caller(session, wants_progress=True)
     return Caller(relayable(session.client.get("capabilities")), True, session.client.get("logLevel"))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND
 
-from tooling import catalogs, errands, secrets, worlds
+from tooling import catalogs, errands, lines, secrets, worlds
 from tooling.caches import Cache
 from tooling.core import jsontext, reach, secrecy
 from tooling.core.errors import Failure, Rejected
@@ -90,7 +90,7 @@ async def _fetch(scope: _Reach, upstream: str, kind: Kind) -> list[Json]:
     """One upstream that fails must not empty the list of the others."""
     try:
         errand = Errand(upstream, scope.session.id, kind.method, {}, QUICK_SECONDS, stateless=True)
-        items = (await errands.result(errand, Caller({})))[kind.field]
+        items = (await errands.result(errand, lines.last_declared(scope.session)))[kind.field]
     except Failure as failure:
         if not _unimplemented(failure):
             log.warning("%s of the upstream %s failed: %s", kind.method, upstream, failure)
@@ -131,9 +131,8 @@ async def _resource(scope: _Reach, uri: str) -> str:
         return scope.upstreams[0]
     for fresh in (False, True):
         plain, templates = await asyncio.gather(_offered(scope, RESOURCES, fresh), _offered(scope, TEMPLATES, fresh))
-        for upstream, key in (*plain, *templates):
-            if key == uri or ("{" in key and reach.fits(uri, key)):
-                return upstream
+        if upstream := reach.holder(uri, plain, templates):
+            return upstream
     # A tool's result may link to a resource that no list holds.
     alike = {upstream for upstream, key in (*plain, *templates) if key.partition(":")[0] == uri.partition(":")[0]}
     if len(alike) == 1 and scope.usable == scope.upstreams:
@@ -203,7 +202,7 @@ async def complete(session: Session, ref: Json, params: Json) -> Json:
     if "completions" not in scope.world.offers[upstream].capabilities:
         return {"completion": {"values": []}}
     errand = Errand(upstream, session.id, "completion/complete", params | {"ref": ref}, QUICK_SECONDS, stateless=True)
-    return await errands.result(errand, Caller({}))
+    return await errands.result(errand, lines.last_declared(session))
 
 
 async def subscribe(session: Session, uri: str, caller: Caller, *, renewing: bool = False) -> None:

@@ -16,8 +16,6 @@ from tooling.models import Receipt
 from tooling.models.ledger import LOST
 from tooling.telemetry import spans
 
-QUESTION_SECONDS = 0.5  # how long a poll waits to hear of a question, which may be another process's
-
 
 def declared(request: Request) -> bool:
     extensions = rpc.mapping(request.meta.get(rpc.META + "clientCapabilities")).get("extensions")
@@ -69,7 +67,7 @@ async def _question(request: Request, receipt: Receipt) -> Json | None:
     attachment = caller.Attachment(request, session, await caller.declared(request, session))
     if attachment.caller.capabilities:
         with attachment.to(receipt.id, news.set, late=True), contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(news.wait(), QUESTION_SECONDS)
+            await asyncio.wait_for(news.wait(), lines.repeat_seconds())
     return attachment.question
 
 

@@ -2,7 +2,7 @@
 
 from mcp_types import MISSING_REQUIRED_CLIENT_CAPABILITY, URL_ELICITATION_REQUIRED
 
-from tooling import lines, post, upstreams
+from tooling import lines, post, sessions, upstreams
 from tooling.bindings.job import Job
 from tooling.core.errors import NoAnswer, Rejected
 from tooling.core.jsontext import Json
@@ -19,7 +19,7 @@ async def attempt(job: Job) -> Json | Pending:
     receipt = job.receipt
     if receipt.via != "mcp" or receipt.parent:
         return await _attempt(job, None)
-    caller = job.caller or await lines.last_caller(receipt.session_id)
+    caller = job.caller or lines.last_declared(await sessions.get(receipt.session_id, fresh=True))
     roots = upstreams.takes_roots(job.world, job.manifest.binding["upstream"])
     try:
         with Line(caller, receipt.id, job.seconds_left, roots=roots) as line:

@@ -1,5 +1,7 @@
 """Whose resources, prompts and instructions a session gets. They go with an upstream's own group, never with a tool."""
 
+from collections.abc import Sequence
+
 from tooling.core.catalog import Catalog
 from tooling.core.reasons import Reason, because
 from tooling.core.world import World, upstream_check
@@ -46,7 +48,14 @@ def instructions(world: World, agent: str, catalog: Catalog) -> str:
     return "\n\n".join(sections)
 
 
-def fits(uri: str, template: str) -> bool:
+def holder(uri: str, resources: Sequence[tuple[str, str]], templates: Sequence[tuple[str, str]]) -> str | None:
+    """Of these (upstream, URI or template), the one that lists it, or else has the closest template."""
+    closest = sorted(templates, key=lambda offered: -len(offered[1].partition("{")[0]))
+    listing = (upstream for upstream, listed in resources if listed == uri)
+    return next(listing, None) or next((upstream for upstream, template in closest if _fits(uri, template)), None)
+
+
+def _fits(uri: str, template: str) -> bool:
     """Whether the fixed parts of an RFC 6570 template occur in the URI, in order. Its upstream judges the rest."""
     first, *others = template.split("{")
     if not uri.startswith(first):
