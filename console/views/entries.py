@@ -110,7 +110,7 @@ def _trial(request: PageRequest, form: EntryForm) -> HttpResponse:
 def edit(request: PageRequest, kind: str, name: str = "") -> HttpResponse:
     """With no name it makes a new entry."""
     world = worlds.latest()
-    found = _editable(world, kind, name) if name else {"kind": kind, "word": kind.removesuffix("s")}
+    found: dict[str, Any] = _editable(world, kind, name) if name else {"kind": kind, "word": kind.removesuffix("s")}
     row: Entry | None = found.get("entry")
     spec = {key: field.default for key, field in KINDS[kind].model_fields.items()} | (row.spec if row else {})
     posted = request.POST if request.method == "POST" else None

@@ -32,6 +32,12 @@ def tokens(size: int) -> int:
     return size // BYTES_A_TOKEN
 
 
+def _cost(entries: Sequence[Entry]) -> int:
+    """It is only an estimate, so a very long list is judged by an even sample."""
+    sample = list(entries[:: len(entries) // 1000 + 1])
+    return tokens(len(jsontext.encode(catalogs.definitions(sample))) * len(entries) // max(len(sample), 1))
+
+
 class Summary(NamedTuple):
     known: int
     granted: int
@@ -46,20 +52,21 @@ class Summary(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def summary(catalog: Catalog) -> Summary:
-    folds: dict[tuple[str, str], list[Entry]] = {}
-    for entry in sorted(catalog.entries, key=_rank):
-        folds.setdefault((entry.reason.code, repr(entry.reason.evidence)), []).append(entry)
-    codes = Counter(entry.reason.code for fold in folds.values() for entry in fold)
+    by_reason: dict[str, list[Entry]] = {}
+    for reason, run in itertools.groupby(catalog.entries, key=lambda entry: entry.reason):
+        by_reason.setdefault(repr(reason), []).extend(run)
+    folds = sorted(by_reason.values(), key=lambda fold: _rank(fold[0]))
+    codes = Counter(entry.reason.code for fold in folds for entry in fold)
     undisclosed = [entry for entry in catalog.entries if entry.reason.code == "not_disclosed"]
     return Summary(
         len(catalog.entries),
         len(catalog.entries) - sum(codes[code] for code in _UNGRANTED),
         len(catalog.listed) + len(undisclosed),
         len(catalog.listed),
-        tokens(len(catalogs.served(catalog))),
-        tokens(len(jsontext.encode(catalogs.definitions(undisclosed)))),
+        _cost(catalog.listed),
+        _cost(undisclosed),
         list(codes.items()),
-        list(folds.values()),
+        folds,
         _groups(catalog),
     )
 
