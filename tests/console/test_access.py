@@ -129,9 +129,10 @@ def login(server, role):
 def send(server, session, route, headers):
     """A read names things that exist. Anything else names things that do not, so that it changes little."""
     method, path = route.split()
-    section = path.removeprefix("/api/v1").removeprefix("/edit").removeprefix("/remove").split("/")[1:2]
+    section = path.removeprefix("/api/v1").split("/")[1]
     real = {"sessions": session.id, "receipts": session.held, "inbox": session.held, "tools": "it_echo"}
-    path = path.replace("{}", real.get("".join(section), "it") if method == "GET" else "0")
+    real |= {"edit": "0", "remove": "0"}  # Even an admin is refused the entries here, which run code.
+    path = path.replace("{}", real.get(section, "it") if method == "GET" else "0", 1).replace("{}", "0")
     body = None
     if path.startswith("/mcp"):
         method, body = "POST", {"jsonrpc": "2.0", "id": 1, "method": "ping"}

@@ -1,64 +1,44 @@
 """Single sign-on, against a mock OpenID provider on this host."""
 
 import re
-from contextlib import contextmanager
-from datetime import timedelta
+import time
 
 import httpx2
 import pytest
-from authlib.integrations.flask_oauth2.requests import FlaskOAuth2Request
-from oidc_provider_mock import run_server_in_thread
 
-from tests.support.server import Toolcrib, free_port
+from tests.support.identity_provider import CLIENT, SECRET, Provider, new_key
+from tests.support.server import Toolcrib
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the mock's own
-PORT = free_port()
-ISSUER = f"http://localhost:{PORT}"
+STAFF = {"sub": "6", "groups": ["staff"]}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    env = {
-        "TOOLCRIB_OIDC_ISSUER": ISSUER,
-        "TOOLCRIB_OIDC_CLIENT_ID": "toolcrib",
-        "TOOLCRIB_OIDC_CLIENT_SECRET": "the-clients-secret",
-        "TOOLCRIB_OIDC_ROLES": "platform=admin,money=approver:finance,staff=viewer",
-    }
-    with Toolcrib(tmp_path_factory.mktemp("sso"), {}, env=env, users={"al": ["approver", "legal"]}) as server:
-        yield server
-        assert "the-clients-secret" not in server.log
-
-
-@contextmanager
-def running(**options):
-    with pytest.MonkeyPatch.context() as patch, run_server_in_thread(PORT, require_nonce=True, **options):
-        patch.setenv("AUTHLIB_INSECURE_TRANSPORT", "1")
-        # The mock's last release for Python 3.11 reads a request's fields where Authlib no longer has them.
-        patch.setattr(FlaskOAuth2Request, "__getattr__", lambda it, name: getattr(it.payload, name), raising=False)
-        yield
-
-
-@pytest.fixture
-def provider():
-    with running():
-        yield
+    with Provider() as provider:
+        env = {
+            "TOOLCRIB_OIDC_ISSUER": provider.issuer,
+            "TOOLCRIB_OIDC_CLIENT_ID": CLIENT,
+            "TOOLCRIB_OIDC_CLIENT_SECRET": SECRET,
+            "TOOLCRIB_OIDC_ROLES": "platform=admin,money=approver:finance,staff=viewer",
+        }
+        with Toolcrib(tmp_path_factory.mktemp("sso"), {}, env=env, users={"al": ["approver", "legal"]}) as server:
+            server.provider = provider
+            yield server
+            assert SECRET not in server.log
 
 
 def visitor(server):
     return httpx2.Client(base_url=server.url, timeout=60, verify=False)
 
 
-def way_back(client, sub, claims, next="/account", action=""):
-    """Go to the provider and sign in there. Gives the address that it sends the browser back to."""
-    client.put(f"{ISSUER}/users/{sub}", json=claims)
+def way_back(server, client, claims, next="/account", **options):
     there = client.get("/login/sso", params={"next": next}).headers["location"]
-    assert "code_challenge_method=S256" in there
-    return client.post(there, data={"sub": sub, "action": action}).headers["location"]
+    return server.provider.authorize(there, claims, **options)
 
 
-def sign_in(server, sub, **claims):
+def sign_in(server, sub, *, userinfo=None, key=None, **claims):
     client = visitor(server)
-    return client, client.get(way_back(client, sub, claims))
+    return client, client.get(way_back(server, client, {"sub": sub, **claims}, userinfo=userinfo, key=key))
 
 
 def person(server, name):
@@ -69,7 +49,7 @@ def refused(client, answer, words):
     return answer.status_code == 403 and words in answer.text and client.get("/account").status_code == 302
 
 
-def test_the_role_and_groups_follow_the_claim_at_each_login(server, provider):
+def test_the_role_and_groups_follow_the_claim_at_each_login(server):
     _, answer = sign_in(server, "1", email="ann@example.com", groups=["staff", "money"])
     assert answer.headers["location"] == "/account" and person(server, "ann@example.com") == ["approver", ["finance"]]
     client, _ = sign_in(server, "1", email="renamed@example.com", groups=["platform"])
@@ -78,7 +58,7 @@ def test_the_role_and_groups_follow_the_claim_at_each_login(server, provider):
         assert server.console().post(f"/people/ann@example.com/{act}", data={"role": "viewer"}).status_code == 409
 
 
-def test_no_role_means_no_entry_and_ends_what_an_earlier_role_gave(server, provider):
+def test_no_role_means_no_entry_and_ends_what_an_earlier_role_gave(server):
     assert refused(*sign_in(server, "2", preferred_username="bo", groups=["guests"]), "has no role")
     assert person(server, "bo") is None
     earlier, _ = sign_in(server, "2", preferred_username="bo", groups=["staff"])
@@ -91,7 +71,7 @@ def test_no_role_means_no_entry_and_ends_what_an_earlier_role_gave(server, provi
     assert refused(*sign_in(server, "2", groups=["staff"]), "deactivated")
 
 
-def test_a_name_never_takes_over_an_account_or_a_group(server, provider):
+def test_a_name_never_takes_over_an_account_or_a_group(server):
     sign_in(server, "3", email="cy@example.com", groups=["staff"])
     for claims in ({"preferred_username": "Viewer"}, {"preferred_username": "legal"}, {"email": "cy@example.com"}):
         assert refused(*sign_in(server, "4", groups=["platform"], **claims), "is taken")
@@ -100,23 +80,40 @@ def test_a_name_never_takes_over_an_account_or_a_group(server, provider):
     assert person(server, "eve") and not person(server, "boss@example.com")
 
 
-def test_a_refusal_a_replay_and_another_browsers_answer_let_nobody_in(server, provider):
-    client, other, claims = visitor(server), visitor(server), {"groups": ["staff"]}
-    assert refused(client, client.get(way_back(client, "6", claims, action="deny")), "access_denied")
-    back = way_back(client, "6", claims, next="https://elsewhere.example/")
+def test_a_claim_may_come_from_userinfo_but_only_for_the_same_subject(server):
+    assert refused(*sign_in(server, "8", userinfo={"sub": "9", "groups": ["platform"]}), "refused")
+    assert sign_in(server, "8", userinfo={"groups": ["money"]})[1].status_code == 302
+    assert person(server, "8") == ["approver", ["finance"]]
+
+
+def test_a_refusal_a_replay_and_another_browsers_answer_let_nobody_in(server):
+    client, other = visitor(server), visitor(server)
+    assert refused(client, client.get(way_back(server, client, STAFF, deny=True)), "access_denied")
+    back = way_back(server, client, STAFF, next="https://elsewhere.example/")
     assert refused(other, other.get(back), "mismatching_state")
     assert client.get(back).headers["location"] == "/"
     assert client.get(back).status_code == 403
-    assert refused(other, other.get(re.sub(r"code=\w+", "code=guess", way_back(other, "6", claims))), "refused")
+    assert refused(other, other.get(re.sub(r"code=\w+", "code=guess", way_back(server, other, STAFF))), "invalid_grant")
     assert refused(other, other.get("/login/sso/done"), "refused")
 
 
-def test_an_expired_token_is_refused(server):
-    with running(access_token_max_age=timedelta(minutes=-10)):
-        assert refused(*sign_in(server, "7", groups=["staff"]), "expired")
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"exp": int(time.time()) - 600}, "expired"),
+        ({"aud": "another-client"}, "invalid_claim"),
+        ({"iss": "https://elsewhere.example"}, "invalid_claim"),
+        ({"nonce": "another"}, "invalid_claim"),
+        ({"key": new_key()}, "bad_signature"),
+    ],
+)
+def test_an_id_token_that_is_expired_or_not_ours_is_refused(server, fault, words):
+    assert refused(*sign_in(server, "7", groups=["staff"], **fault), words)
+    assert person(server, "7") is None
 
 
-def test_a_provider_that_is_down_is_said_to_be(server):
+def test_a_provider_that_is_down_is_said_to_be(server, monkeypatch):
+    monkeypatch.setattr(server.provider, "down", True)
     answer = visitor(server).get("/login/sso")
     assert answer.status_code == 503 and "identity provider gave no usable answer" in answer.text
     assert 'href="/login/sso?next=%2Finbox"' in visitor(server).get("/login?next=/inbox").text
