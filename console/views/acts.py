@@ -1,19 +1,17 @@
 """An event in a plain sentence, for the audit page, the overview, a timeline and "why not?"."""
 
 import difflib
+import json
 from collections import defaultdict
 from datetime import date
 from functools import cached_property
 from urllib.parse import quote, urlencode
 
-import tomli_w
 from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 
 from console.templatetags.console import entry_link, id_link, one_line
-from tooling.configuration import COMMAND_LINE
-from tooling.core import jsontext
 from tooling.core.jsontext import Json
 from tooling.models import Event
 
@@ -41,6 +39,19 @@ SENTENCES = {
     "session.unchanged": "{who} {verb} {session}, which left its list as it was.",
     "session.activated": "{who} activated {groups} in {session}.",
     "session.ended": "{who} {verb} {session}.",
+    "dynamic.defined": "{who} approved version {version} of {subject}, for {scope}.",
+    "dynamic.promoted": "{who} promoted version {version} of {subject} to {scope}.",
+    "dynamic.activated": "{who} activated version {version} of {subject} for {scope}.",
+    "dynamic.rolled_back": "{who} rolled {subject} back to version {version} for {scope}.",
+    "upstream.tested": "{who} tested a connection to {host}, for {subject}.",
+    "upstream.sign_in_started": "{who} began to sign in to {subject}.",
+    "upstream.signed_in": "{who} signed in to {subject}.",
+    "notice.tested": "{who} sent a test of {subject}.",
+    "ledger.pruned": "{who} pruned the ledger before {before}: {receipts} receipts and {sessions} sessions.",
+    "database.backed_up": "{who} backed up the database to {file}.",
+    "database.restored": "{who} restored the database, which cancelled {cancelled} waiting calls.",
+    "database.copied": "{who} copied the database to {to}.",
+    "database.key_rotated": "{who} rotated the secret key.",
     "key.issued": "{who} issued a key for {subject}.",
     "key.revoked": "{who} revoked a key of {subject}.",
     "user.added": "{who} added {subject}, with the role {role}.",
@@ -66,17 +77,8 @@ def subject_link(subject: str) -> SafeString:
     return format_html('the {} <a href="{}">{}</a>', kind.removesuffix("s"), url, one_line(name, 80))
 
 
-def _toml(spec: Json | None) -> list[str]:
-    """A stored entry came from TOML or a form, which may leave a key null."""
-    return tomli_w.dumps(_without_nulls(spec or {})).splitlines()
-
-
-def _without_nulls(table: Json) -> Json:
-    return {k: _without_nulls(v) if isinstance(v, dict) else v for k, v in table.items() if v is not None}
-
-
 def _members(value: Json | None) -> list[str]:
-    return [f"{key} = {jsontext.dumps(member)}" for key, member in (value or {}).items()]
+    return [f"{key} = {json.dumps(member, ensure_ascii=False)}" for key, member in (value or {}).items()]
 
 
 class Act:
@@ -92,6 +94,11 @@ class Act:
         for name, value in self.data.items():
             fields[name] = one_line(", ".join(map(str, value)) if isinstance(value, list) else value, 120)
         fields.update(who=self._who(), subject=subject_link(event.subject), verb=self._verb())
+        if scope := str(self.data.get("scope", "")):
+            kind, _, name = scope.partition(":")
+            fields["scope"] = one_line(
+                {"global": "all projects", "session": "one session"}.get(kind, f"the {kind} {name}")
+            )
         if event.receipt_id:
             fields["call"] = format_html("the call {}", id_link(event.receipt_id))
             fields["call"] += format_html(" to {}", entry_link(self._tool, "tools")) if self._tool else ""
@@ -107,8 +114,8 @@ class Act:
         if not self.event.actor:
             by_agent = self.event.kind.startswith(("session.", "call.cancelled")) and self.data.get("cause") != "idle"
             return "the agent" if by_agent else "the gateway"
-        name = "The command line" if self.event.actor == COMMAND_LINE else one_line(self.event.actor, 80)
-        return format_html("<strong>{}</strong>", name)
+        actor = self.event.actor  # One in brackets is no person, as in "(command line)".
+        return format_html("<strong>{}</strong>", one_line(f"The {actor[1:-1]}" if actor[0] == "(" else actor, 80))
 
     def _verb(self) -> str:
         data = self.data
@@ -150,7 +157,7 @@ class Act:
     @property
     def entry(self) -> str:
         """The configuration entry as this change left it."""
-        return "\n".join(_toml(self.data.get("after"))) if self.event.kind == "config.changed" else ""
+        return "\n".join(_members(self.data.get("after"))) if self.event.kind == "config.changed" else ""
 
     @cached_property
     def diff(self) -> list[tuple[str, str]]:
@@ -158,7 +165,7 @@ class Act:
         sides = [self.data.get("before"), self.data.get("after")]
         if not all(side is None or isinstance(side, dict) for side in sides):
             return []
-        before, after = map(_toml if self.event.kind == "config.changed" else _members, sides)
+        before, after = map(_members, sides)
         lines = [(line[0], line[1:]) for line in list(difflib.unified_diff(before, after, n=2))[2:] if line[0] != "@"]
         secrets = self.data.get("secrets", ()) if sides[0] is not None else ()
         return [*lines, *(("+", f"a new value for the secret {name}") for name in secrets)]

@@ -23,9 +23,10 @@ TOPICS = {
     "configuration": ("Configuration", ("config.",)),
     "decisions": ("Decisions on calls", ("call.", "grant.")),
     "pauses": ("Pauses", ("pause.",)),
-    "tools": ("Tools and checks", ("tool.", "check.", "dynamic.")),
+    "tools": ("Tools and checks", ("tool.", "check.", "dynamic.", "upstream.")),
     "sessions": ("Sessions", ("session.",)),
     "people": ("People and keys", ("user.", "key.")),
+    "upkeep": ("Upkeep", ("ledger.", "database.", "notice.")),
 }
 
 

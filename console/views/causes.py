@@ -43,7 +43,7 @@ def _topics(reason: Reason, agent: str, tool_key: str, groups: Iterable[str]) ->
     if entry := evidence.get("entry"):
         yield entry, "config"
     if code == "paused":
-        _, *kind, target = evidence["what"].split(" ", 2)  # "all writes", or as in "the agent NAME"
+        _, *kind, target = evidence.get("what", "all writes").split(" ", 2)  # "all writes", or as in "the agent NAME"
         yield f"{kind[0]}s.{target}" if kind else target, "pause"
     if check := evidence.get("check"):
         yield from ((f"checks.{check}", "flip"), (f"checks.{check}", "config"), (f"groups.{upstream}", "config"))
@@ -53,7 +53,7 @@ def _topics(reason: Reason, agent: str, tool_key: str, groups: Iterable[str]) ->
         yield f"tools.{tool_key.replace('/', '_', 1)}", "pin"
     if code in ("quarantined", "invalid_schema", "binding_changed", "manifest_changed"):
         yield f"upstreams.{upstream}", "config"
-    if code in (*_BY_GRANT, "approval_unreachable", "empty"):
+    if code in (*_BY_GRANT, "approval_unreachable", "unreconciled", "empty"):
         yield f"agents.{agent}", "config"
     if code in (*_BY_GRANT, "check_failed", "empty"):
         yield from ((f"groups.{group}", "config") for group in (evidence.get("group"), *groups) if group)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from django.utils import timezone
 
+_ROUND_SECONDS = (5, 10, 15, 30, 60, 120, 300, 600, 900, 3600, 7200, 4 * 3600, 6 * 3600, 86400, 2 * 86400, 7 * 86400)
+
 
 class Tick(NamedTuple):
     at: str
@@ -91,7 +93,7 @@ class Axis:
     def ticks(self) -> list[Tick]:
         """A few round times, none so near an edge that its label would be cut."""
         length = len(self.starts) * self.starts.step
-        every = next(s for s in (30, 300, 900, 6 * 3600, 2 * 86400, 7 * 86400) if s * 4.5 >= length)
+        every = next(s for s in _ROUND_SECONDS if s * 4.5 >= length)
         offset = self._local(self.starts[-1]).utcoffset()
         first = self.starts[0] - (self.starts[0] + int(offset.total_seconds() if offset else 0)) % every
         form = "%H:%M:%S" if every < 60 else "%H:%M" if every < 86400 else "%b %d"

@@ -25,6 +25,7 @@ from tooling.models import Credential, Event, Receipt
 
 MARKED = ("check.flipped", "config.changed", "pause.set", "pause.lifted")
 MARKS = 500  # the newest changes that are drawn
+FEWEST_PERIODS = 12
 
 
 class Need(NamedTuple):
@@ -69,6 +70,12 @@ def _fitting_range(first: str, last: str) -> str:
     return next((name for name, span in RANGES.items() if span.starts(now)[0] <= now - reach), "30d")
 
 
+def _from_first_call(starts: range, first: str) -> range:
+    """So that a young install's calls fill the charts, and do not huddle at one end."""
+    empty = (periods.seconds(first) - starts[0]) // starts.step - 1
+    return starts[min(max(empty, 0), len(starts) - FEWEST_PERIODS) :]
+
+
 def _marks(axis: Axis, changes: list[Event]) -> list[Mark]:
     """One for each period in which something changed."""
     by_start, step = defaultdict[int, list[Event]](list), axis.starts.step
@@ -95,14 +102,14 @@ def _first_steps(world: World) -> dict[str, object]:
 @page("read")
 def overview(request: PageRequest) -> HttpResponse:
     world, receipt_ids = worlds.latest(), Receipt.objects.values_list("id", flat=True)
-    first, last, chosen = receipt_ids.first(), receipt_ids.last(), request.GET.get("range", "")
-    if chosen and chosen not in RANGES:
+    first, last, asked = receipt_ids.first(), receipt_ids.last(), request.GET.get("range", "")
+    if asked and asked not in RANGES:
         raise Problem(f"There is no such range. Choose one of {', '.join(RANGES)}.")
     if first is None or last is None:
         return render(request, "overview/first_steps.html", {"needs": _needs(world), **_first_steps(world)})
-    chosen = chosen or _fitting_range(first, last)
-    figures = rollups.read(RANGES[chosen])
-    traffic, since = Traffic(figures), datetime.fromtimestamp(figures.starts[0], UTC)
+    figures = rollups.read(RANGES[chosen := asked or _fitting_range(first, last)])
+    since = datetime.fromtimestamp(figures.starts[0], UTC)
+    traffic = Traffic(figures if asked else figures._replace(starts=_from_first_call(figures.starts, first)))
     # Only a change has a subject, so that index passes over the many decisions on calls.
     changed = Event.objects.filter(notable=True, subject__gt="", kind__in=MARKED).values("id")
     changes = list(Event.objects.filter(id__in=changed, at__gte=since).order_by("-at", "-id")[:MARKS])

@@ -1,4 +1,4 @@
-"""The overview's charts and tables, from the rollups. Each figure comes with the link to the receipts that it counts."""
+"""The overview's charts and tables. Each figure comes with the link to the receipts that it counts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

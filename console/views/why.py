@@ -30,6 +30,7 @@ from tooling.models import Event, Receipt, Revision, Session
 SESSIONS = 2000  # on one page
 REFUSALS = 500
 _DECIDING = ("opened", "refresh", "auto_refresh")  # Other revisions only disclose what these decided.
+_BY_RULE = ("denied_by_rule", "rate_limited", "denied", "expired")
 
 
 class Question(forms.Form):
@@ -122,12 +123,12 @@ def _in_catalogs(sessions: QuerySet[Session], tool: str, day: Day) -> list[Findi
         if previous != (stay.session, same):
             findings[same].stays.append(stay)
         previous = stay.session, same
-    return sorted(findings.values(), key=lambda finding: bool(finding.entry and finding.entry.usable))
+    return sorted(findings.values(), key=lambda finding: bool(finding.entry and finding.entry.visible))
 
 
 def _reason_for(receipt: Receipt, recorded: dict[str, Any]) -> Reason:
     """The gate records a catalog's kind of reason with its evidence. Any other refusal names at most a rule."""
-    evidence = {"rule": receipt.rule} if receipt.rule else {}
+    evidence = {"rule": receipt.rule} if receipt.error_code in _BY_RULE else {}
     return Reason(recorded.get("reason", receipt.error_code), recorded.get("evidence", evidence))
 
 
@@ -172,11 +173,11 @@ def _answer(tool: str, who: dict[str, str], on: date, cursor: str) -> dict[str, 
     listed = next((finding.entry.name for finding in findings if finding.entry), next(known, tool))
     filters = ReceiptFilters.model_validate({"tool": listed, "since": day.start, "until": day.end, **who})
     refusals = _refusals(filters.receipts(), day)
-    unusable = {s.session for f in findings if not (f.entry and f.entry.usable) for s in f.stays}
+    hidden = {s.session for f in findings if not (f.entry and f.entry.visible) for s in f.stays}
     return {
         "findings": findings,
         "sessions": len(found[:SESSIONS]),
-        "unusable": len(unusable),
+        "hidden": len(hidden),
         "next": found[SESSIONS - 1] if found[SESSIONS:] else None,
         "refusals": refusals,
         "refused": sum(len(finding.receipts) for finding in refusals),

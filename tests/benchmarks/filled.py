@@ -3,7 +3,7 @@
     server = Toolcrib(folder, filled.config())
     filled.fill(server, receipts=100_000, sessions=10_000)
 
-The tools and catalogs are real. The rest never happened: the ledger does not verify, and no held call can run.
+The tools and catalogs are real. The rest never happened: the receipts do not verify, and no held call can run.
 """
 
 import itertools
@@ -71,6 +71,7 @@ def write(receipts, sessions, days):
 
     from tooling import catalogs, checks, models, rollups, runtime, worlds
     from tooling.core import visibility
+    from tooling.ledger import sealing
 
     while "shop/refund" not in worlds.latest().tools or "upstream:shop" not in worlds.latest().verdicts:
         runtime.run(checks.probe("upstream:shop"))
@@ -83,11 +84,23 @@ def write(receipts, sessions, days):
     for first in range(0, sessions, 2000):
         for n in range(first, min(first + 2000, sessions)):
             traffic.session(start + n * gap, gap, (n + 1) * receipts // sessions - n * receipts // sessions)
+        _sign(traffic.rows["Event"])
         with transaction.atomic():
             for name, rows in traffic.rows.items():
                 _insert(getattr(models, name), rows)
         rollups.update()
+        sealing.seal()  # or a server would be busy with both while it is measured
     return {"session": models.Session.objects.latest("id").id, "receipt": models.Receipt.objects.latest("id").id}
+
+
+def _sign(events):
+    from tooling import vault
+    from tooling.core import chain
+
+    for event in events:
+        about = (event.get("actor", ""), event.get("receipt_id"), event.get("session_id"), "", event["notable"])
+        content = chain.Content(chain.moment(datetime.fromisoformat(event["at"] + "Z")), event["kind"], *about)
+        event["stamp"] = vault.stamp("event", chain.event_text(content, event["data"].encode()))
 
 
 def _insert(model, rows):

@@ -36,10 +36,11 @@ def config(folder):
         "agents": {
             "support": {"groups": ["desk", "bank"], "description": MARKUP + LONG, "on_unknown": "continue"},
             "finder": {"groups": ["desk", "bank"], "disclosure": "progressive"},
-            "intern": {"groups": ["desk"]},
+            "intern": {"groups": ["desk", "dynamic", "code"]},
         },
+        "tools": {"desk_echo": {"deadline": 30}},
         "rules": {
-            "writes": {"tools": ["desk_write*", "bank_pay"], "action": "allow"},
+            "writes": {"tools": ["desk_write*", "desk_fail", "bank_pay"], "action": "allow"},
             "big": {"tools": ["bank_pay"], "when": "args.amount > 100", "action": "ask", "description": MARKUP},
         },
     }
@@ -55,8 +56,29 @@ def flip(server, *, up):
     server.post("/checks/vpn/probe")
 
 
+def _write_a_tool(server, did):
+    intern = server.session("intern")
+    definition = {"name": "double", "description": MARKUP, "input_schema": {"type": "object"}, "output_schema": {}}
+    source = f"def execute(args):\n    return 2  # {MARKUP}{LONG}"
+    defined = intern.call("define_dynamic_tool", {**definition, "source": source}, wait=0)
+    server.post(f"/receipts/{defined['id']}/approve")
+    intern.outcome(defined)
+    did.definition = intern.call("define_dynamic_tool", {**definition, "name": "again", "source": source}, wait=0)
+    did.script = intern.call("execute_code", {"code": "call_tool('desk_add', {'a': 1, 'b': 2})"})
+
+
+def _add_what_the_console_may_edit(server):
+    """All three name the server itself, and only the check makes a request."""
+    server.apply(
+        upstreams={"spare": {"url": f"{server.url}/mcp", "enabled": False}},
+        checks={"alive": {"http": f"{server.url}/healthz", "interval": 3600}},
+        notices={"pager": {"webhook": f"{server.url}/healthz", "secret": "whsec_" + "a" * 32, "events": []}},
+    )
+
+
 def play(server):
     """Leaves a held call, an unknown one, a quarantined tool, a pause, and a session that has drifted."""
+    _add_what_the_console_may_edit(server)
     did = SimpleNamespace(session=server.session("support", label=MARKUP, user=MARKUP + "w" * 120))
     session = did.session
     did.read = session.call("bank_look", {"text": MARKUP + LONG}, key="first-look")
@@ -79,8 +101,9 @@ def play(server):
     flip(server, up=True)
     did.finder = server.session("finder", user="ada")
     did.finder.post("messages", {"messages": [{"role": "user", "content": "A payment is late."}]})
-    did.unknown = session.call("desk_write_then_crash", {"value": MARKUP + LONG})
-    server.inside(f"pauses.pause('tool', 'desk_image', 'operator', {MARKUP + LONG!r})")
+    _write_a_tool(server, did)
+    did.unknown = session.call("desk_write_then_crash", {"key": "k", "value": MARKUP + LONG})
+    server.inside(f"pauses.pause('tool', 'desk_image', 'operator', {MARKUP + LONG[:100]!r})")
     _offer(server.folder, f"Changed. {MARKUP} {LONG}")
     until(
         lambda: (
@@ -89,3 +112,26 @@ def play(server):
         )
     )
     return did
+
+
+def pages(did):
+    """The pages that show what is special about it."""
+    return [
+        *(f"/receipts/{receipt['id']}" for receipt in (did.edited, did.unknown, did.script)),
+        *(f"/inbox/{receipt['id']}" for receipt in (did.held, did.definition)),
+        *(f"/sessions/{did.session.id}{tab}" for tab in ("", "/timeline", "/served")),
+        "/tools/desk_changing",
+        "/tools/bank_look",
+        "/upstreams/desk",
+        "/upstreams/desk/changes",
+        "/agents/support",
+        "/groups/bank",
+        "/checks/vpn",
+        "/checks/alive",
+        "/upstreams/spare",
+        "/edit/tool/desk_echo",
+        "/inbox/news",
+        "/rules/big",
+        "/why?tool=bank_look&agent=support",
+        "/search?q=a",
+    ]
