@@ -95,16 +95,24 @@
     if (event.isComposing) return;
     if (event.target.matches("#decide textarea")) return keyInField(event, event.target);
     if (event.target.closest("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey) return;
-    if (!Object.hasOwn(KEYS, event.key) || (event.repeat && !"jk".includes(event.key))) return;
+    if (!Object.hasOwn(KEYS, event.key)) {
+      // Someone who types a sentence outside the note must not approve with its first "a".
+      if (event.key.length === 1 && !event.target.closest("button")) startLooking();
+      return;
+    }
     event.preventDefault();
-    if (!underWay || "jk".includes(event.key)) KEYS[event.key]();
+    if ("jk".includes(event.key) || !(underWay || event.repeat)) KEYS[event.key]();
   });
 
   document.addEventListener("input", ({ target }) => target.closest("#decide") && drafts.set(draftKey(target), target.value));
   document.addEventListener("focusout", ({ target }) => target.id === "note" && byId("deny-hint") && denying(false));
   document.addEventListener("click", ({ target }) => target.id === "show-new" && showNew());
   document.addEventListener("visibilitychange", startLooking);
-  document.addEventListener("htmx:afterSwap", ({ target }) => ["inbox", "request"].includes(target.id) && arrived());
+  document.addEventListener("htmx:afterSwap", ({ target }) => {
+    if (!["inbox", "request"].includes(target.id)) return;
+    byId("request")?.focus({ preventScroll: true }); // htmx would put the caret back, into the next request's note.
+    arrived();
+  });
   document.addEventListener("htmx:beforeSend", ({ detail }) => {
     underWay++;
     startLooking();
