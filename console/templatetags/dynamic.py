@@ -9,7 +9,7 @@ from django import template
 from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 from pygments.lexers.python import PythonLexer
-from pygments.token import Token
+from pygments.token import Token, is_token_subtype
 
 from console.templatetags.console import plain
 from tooling.core.jsontext import Json
@@ -44,10 +44,11 @@ def highlighted(source: str) -> SafeString:
     """Every character of the source, a span for each line. Pygments' own formatter would trim it."""
     pieces = []
     for _, token, text in PythonLexer().get_tokens_unprocessed(source):
-        name = next((name for kind, name in _CLASSES if token in kind), None)
+        name = next((name for kind, name in _CLASSES if is_token_subtype(token, kind)), None)
         parts = (f'<span class="py-{name}">{plain(part)}</span>' if name else plain(part) for part in text.split("\n"))
         pieces.append("\n".join(parts))
-    return mark_safe("".join(f'<span class="line">{line}\n</span>' for line in "".join(pieces).split("\n")))
+    lines = "".join(pieces).split("\n")[: -1 if source.endswith("\n") else None]
+    return mark_safe("".join(f'<span class="line">{line}\n</span>' for line in lines))
 
 
 @functools.lru_cache(maxsize=64)

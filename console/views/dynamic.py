@@ -6,7 +6,6 @@ from django.shortcuts import render
 from django.urls import path
 from django.utils import timezone
 
-from console import filters
 from console.templatetags.dynamic import dynamic_url, scope_words
 from console.views.frame import PageRequest, back, page
 from tooling import worlds
@@ -23,11 +22,12 @@ def index(request: PageRequest) -> HttpResponse:
     tools = Tool.objects.filter(upstream="dynamic").exclude(scope="").select_related("manifest")
     tools = tools.annotate(version=Subquery(last.values("version")[:1]))
     query = request.GET.get("q", "").strip()[:200]
-    rows, cursor = filters.page(tools.filter(name__icontains=query), request.GET.get("cursor", ""), ROWS)
-    held = Receipt.objects.filter(state="held", tool_key__startswith="dynamic/", tool__contains="_dynamic_tool")
+    # By key, the global ones come first, then projects', then sessions'.
+    rows = list(tools.filter(name__icontains=query, key__gt=request.GET.get("cursor", "")).order_by("key")[: ROWS + 1])
+    held = Receipt.objects.filter(state="held", tool_key__startswith="dynamic/", effect="write")
     context = {
-        "tools": sorted(rows, key=lambda row: (row.expires_at is not None, row.name, row.scope)),
-        "next": cursor,
+        "tools": rows[:ROWS],
+        "next": rows[ROWS - 1].key if len(rows) > ROWS else None,
         "query": query,
         "now": timezone.now(),
         "waiting": held.order_by("id")[:10],
@@ -51,7 +51,7 @@ def detail(request: PageRequest, scope: str, name: str) -> HttpResponse:
     last = changes[0]
     shown = versions.find(scope, name, request.GET.get("manifest") or last.manifest_id)
     is_active = shown.manifest_id == last.manifest_id
-    earlier = history.filter(pk=last.earlier).first()
+    earlier = history.get(pk=last.earlier) if last.earlier else None
     arrivals = history.filter(action__in=("defined", "promoted")).values("version").annotate(latest=Max("id"))
     wider = DynamicChange.objects.filter(scope__in=_wider(scope), name=name).values("scope").annotate(last=Max("id"))
     seen = {row["scope"]: row["last"] for row in wider}

@@ -74,7 +74,7 @@ def test_the_approver_sees_the_whole_source_as_text_and_the_diff_against_what_is
     define(session := server.session("maker"), times(name, 3, source=source, sample_arguments={"n": 14}))
     held = ask(session, "promote_dynamic_tool", {"name": name, "scope": "project"})
     page = visit(server, f"/inbox/{held['id']}", "approver", viewport=PHONE)
-    assert page.text_content(".dynamic-source") == source.replace("\u202e", "U+202E") + "\n"
+    assert page.text_content(".dynamic-source") == source.replace("\u202e", "U+202E")
     assert page.locator(".py-keyword").all_text_contents() == ["import", "def", "return"]
     assert '"n": 42' in page.inner_text("#arguments") and "* 2" in page.inner_text(".removed")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

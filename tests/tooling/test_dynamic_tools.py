@@ -158,6 +158,7 @@ BAD = {
     "'socket'": branch("from socket import socket"),
     "subclassing 'Exception'": branch("class Oops(Exception): pass"),
     "name 'call_tool' is not defined": branch("call_tool('py_echo')"),
+    "name 'super' is not defined": branch("super()"),
     "no attribute 'nothing'": branch("json.nothing()"),
     "uses eval at line 4": branch("eval('1')"),
     "no files": branch("open('notes.txt')"),
@@ -200,7 +201,7 @@ class Base:
 
 class Child(Base):
     def size(self):
-        return super().size() + 1
+        return Base.size(self) + 1
 
 def execute(args: dict[str, object]) -> dict:
     try:
@@ -250,6 +251,10 @@ def test_an_approval_cannot_be_edited_waived_or_done_without(server, session, na
     held = ask(session, "define_dynamic_tool", times(name, 2))
     edited = server.api("POST", f"/receipts/{held['id']}/approve", {"arguments": times(name, 3)}, by="approver")
     assert edited.status_code == 422
+    for waiver in ("approve(id, admin, for_session=True)", "always_allow(id, admin)"):
+        given = f"id={held['id']!r}, admin=models.Person.objects.get(username='admin'), approvals=approvals"
+        with pytest.raises(AssertionError, match=r"Problem: .*(each|every) time"):
+            server.inside(f"(lambda {given}: approvals.{waiver})()")
     value(decide(session, held))
     assert ending(server.session("alone").call("define_dynamic_tool", times(name, 2)))[1] == "approval_unreachable"
 

@@ -1,5 +1,6 @@
 """What sandboxed code cannot reach or use up, in a script and in a dynamic tool alike."""
 
+import contextlib
 import signal
 import textwrap
 
@@ -92,6 +93,16 @@ def test_one_sessions_slow_scripts_leave_room_for_the_others(server):
     assert hog.outcome(slow[15], wait=0)["state"] == "running"
     for receipt in slow:
         server.api("POST", f"/receipts/{receipt['id']}/cancel", {})
+
+
+def test_a_worker_that_died_while_idle_costs_no_call(server):
+    session = server.session("coder")
+    value(script(session, "1"))
+    for worker in workers(server):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+        until(lambda worker=worker: gone(worker))
+    assert value(script(session, "2")) == {"result": 2}
 
 
 def test_made_up_arguments_follow_the_schema():

@@ -1,12 +1,13 @@
 """`execute_code`: each inner call passes the gate, and a script outlives waits and restarts."""
 
+import asyncio
 import signal
 
 import pytest
 
 from tests.support.collector import Collector
 from tests.support.dynamic import complaint, decide, define, fresh_name, times, value
-from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, lines, stdio_upstream, until
+from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, in_thread, lines, stdio_upstream, until
 
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS, "up": stdio_upstream(trust_annotations=True)},
@@ -70,6 +71,8 @@ def test_a_fault_names_its_line_and_keeps_what_was_printed(session):
     told = complaint(run(session, "print('so far')\n\n{}['a']"), "failed")
     assert "KeyError" in told and "At line 3: {}['a']" in told and "so far" in told
     assert "SyntaxError" in complaint(run(session, "1 +"), "failed")
+    assert "ran to its end" in complaint(run(session, "{(1, 2): 3}"), "failed")
+    assert "64 levels" in complaint(run(session, "x = []\nfor _ in range(99): x = [x]\nx"), "failed")
     assert "a tool's name" in complaint(run(session, "call_tool(1)"), "failed")
 
 
@@ -95,9 +98,9 @@ def test_inner_calls_are_traced_as_children(session, collector):
 def test_refusals_and_failures_can_be_caught_and_each_has_a_receipt(server, session, log):
     code = """
 told = []
-for call in (lambda: write('never'), lambda: call_tool('py_append'), lambda: call_tool('up_fail'), lambda: write('expire')):
+for call, given in ((write, 'never'), (call_tool, 'py_append'), (call_tool, 'up_fail'), (write, 'expire')):
     try:
-        call()
+        call(given)
     except RuntimeError as error:
         told.append(str(error))
 told
@@ -154,6 +157,18 @@ def test_a_denial_raises_with_its_note_and_the_failure_lists_what_was_done(sessi
     assert lines(log) == ["a"]
 
 
+def test_a_script_over_mcp_waits_for_its_approval(server, log):
+    async def story():
+        async with server.mcp("coder") as client:
+            code = f"call_tool('py_append', {{'path': '{log}', 'line': 'ask'}})"
+            call = asyncio.create_task(client.call_tool("execute_code", {"code": code}))
+            (held,) = await asyncio.to_thread(server.held)
+            await asyncio.to_thread(server.post, f"/receipts/{held['id']}/approve", {})
+            return (await call).structured_content
+
+    assert in_thread(story()) == {"result": "appended ask"}
+
+
 def test_an_edit_is_told_to_the_model_and_kept_out_of_the_answer(session, log):
     script = run(session, "write('ask')", log, wait=0)
     decide(session, held_in(session), arguments={"path": str(log), "line": "ask nicely"})
@@ -173,6 +188,14 @@ def test_cancelling_a_script_withdraws_its_held_call(server, session, log):
     assert server.post(f"/receipts/{script['id']}/cancel", {}, by="operator")["state"] == "cancelled"
     assert server.api("POST", f"/receipts/{held['id']}/approve", {}).status_code == 409
     assert inner(server, script) == [("py_append", "cancelled")] and not lines(log)
+
+
+def test_an_approval_runs_nothing_for_a_script_that_ran_out_of_time(server, session, log):
+    script, held = run(session, "write('ask')", log, wait=0), held_in(session)
+    long_ago = "deadline_at='2020-01-01T00:00Z', due_at='2020-01-01T00:00Z'"
+    until(lambda: server.inside(f"models.Receipt.objects.filter(id={script['id']!r}, owner=None).update({long_ago})"))
+    assert ending(session.outcome(script)) == ("failed", "timeout")
+    assert decide(session, held)["state"] == "refused" and not lines(log)
 
 
 def test_a_revoked_key_stops_a_paused_script(server, log):

@@ -5,7 +5,6 @@ from typing import Any
 
 from tooling.bindings.job import Job
 from tooling.caches import Cache
-from tooling.core import arguments, limits
 from tooling.core.arguments import Validator
 from tooling.core.errors import NoAnswer
 from tooling.core.jsontext import Json
@@ -33,8 +32,6 @@ async def attempt(job: Job) -> Json:
 async def output(session: str, manifest: Manifest, given: Json, seconds: float | None = None) -> Any:
     """Raises `Stopped` unless the source returns something that fits its output schema."""
     value = (await sandbox.execute(session, manifest.binding["source"], given, seconds)).value
-    if arguments.too_deep(value):
-        raise Stopped(f"The output nests past the limit of {limits.ARGUMENT_DEPTH} levels.", "limit_exceeded")
     validator = _validators.make(manifest.id, lambda: Validator(manifest.binding["output_schema"]))
     if problems := validator.problems(value):
         raise Stopped("\n- ".join(["The tool's output does not fit its output schema:", *problems]), "tool_error")

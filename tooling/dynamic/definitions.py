@@ -62,7 +62,7 @@ async def check_source(session: str, source: str) -> None:
     except sandbox.Stopped as stopped:
         raise Problem(f"The source does not load. {stopped}") from None
     if faults:
-        lines = [f"line {outline.probes[probe]}: {fault}" for probe, fault in faults.items()][: arguments.MAX_PROBLEMS]
+        lines = [f"line {outline.probes[probe]}: {fault}" for probe, fault in faults.items()]
         listed = "\n- ".join(["The source uses Python that the sandbox does not support:", *lines])
         raise Problem(f"{listed}\nIts modules are: {', '.join(sandbox.MODULES)}.")
 

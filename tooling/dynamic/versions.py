@@ -127,9 +127,9 @@ def take(step: Step, by: str, *, receipt_id: str = "", expires_at: datetime | No
         _must_be_free(step.scope, step.name)
         past = history(step.scope, step.name)
         last, known = past.last(), past.filter(manifest_id=step.manifest_id).first()
-        earlier = last and (last.earlier if last.manifest_id == step.manifest_id else last.pk)
+        earlier = (last.earlier if last.manifest_id == step.manifest_id else last.pk) if last else None
         if step.action == "rolled_back":
-            if not last or last.pk != step.after:
+            if not (last and last.earlier) or last.pk != step.after:
                 raise Conflict(f"The active version of {step.name} has changed meanwhile, so nothing was rolled back.")
             earlier = past.get(pk=last.earlier).earlier
         change = DynamicChange.objects.create(

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from django.conf import settings
 
 from tooling.core import jsontext, limits
+from tooling.core.arguments import MAX_PROBLEMS, too_deep
 from tooling.core.errors import Rejected
 from tooling.core.python_tools import Function
 
@@ -72,7 +73,7 @@ def described(function: F) -> F:
     function.__doc__ = (
         f"{(function.__doc__ or '').rstrip()}\n\n    The sandbox runs a subset of Python, with no files, network or "
         f"environment, within {settings.SANDBOX_SECONDS:g} seconds and {settings.SANDBOX_MEGABYTES} MB. "
-        f"Modules: {', '.join(MODULES)}. Not supported: yield, del, subclasses of built-in classes or exceptions."
+        f"Modules: {', '.join(MODULES)}. Not supported: yield, del, super, subclassing built-ins or exceptions."
     )
     return function
 
@@ -83,7 +84,7 @@ async def execute(session: str, source: str, arguments: Any, seconds: float | No
     def work(stretch: _Stretch) -> Done:
         stretch.feed(source + "\nNone")
         call = _ENCODE.format("execute(_json.loads(_arguments)), allow_nan=False")
-        return Done(_decode(stretch.feed(call, _arguments=jsontext.dumps(arguments))), stretch.printed)
+        return stretch.done(stretch.feed(call, _arguments=jsontext.dumps(arguments)))
 
     return await _run(session, _Stretch(min(seconds or settings.SANDBOX_SECONDS, settings.SANDBOX_SECONDS)), work)
 
@@ -100,6 +101,8 @@ async def load(session: str, source: str, probes: Sequence[str]) -> dict[str, st
                 stretch.feed(probe + "\nNone")
             except MontyRuntimeError as error:
                 faults[probe] = error.display("msg")
+            if len(faults) == MAX_PROBLEMS:
+                break
         return faults
 
     faults = await _run(session, _Stretch(settings.SANDBOX_SECONDS), work)
@@ -153,7 +156,7 @@ class _Stretch:
 
     def __init__(self, seconds: float, printed: str = "", feed: int = 0) -> None:
         self.seconds, self.printed, self._file = seconds, printed, f"<python-input-{feed}>"
-        self._ends = 0.0
+        self._ends, self._stage = 0.0, ""
         self._pid: int | None = None
         self._guard = threading.Lock()  # A worker that went back to the pool is another's, and must not be killed.
         self._stopped = threading.Event()
@@ -233,13 +236,19 @@ class _Stretch:
                 step = step.resume_auto()
         return step
 
+    def done(self, text: Any) -> Done:
+        if too_deep(value := _decode(text)):
+            raise Stopped(f"The result nests past the limit of {limits.ARGUMENT_DEPTH} levels.", "limit_exceeded")
+        return Done(value, self.printed)
+
     def go_on(self, step: "SyncSnapshot") -> Done | Paused:
         from pydantic_monty import MontyComplete
 
         reached = self._advance(step)
         if isinstance(reached, MontyComplete):
-            # A script may have written by now, so a value that is not JSON is given as text rather than lost.
-            return Done(_decode(self.feed(_ENCODE.format("_value, default=str"), _value=reached.output)), self.printed)
+            # A script may have written by now, so a date or a set is given as text rather than lost.
+            self._stage = "The script ran to its end, but its last value is not JSON data. "
+            return self.done(self.feed(_ENCODE.format("_value, default=str"), _value=reached.output))
         match _decode(next(iter(reached.args), None)):
             case [str(tool), arguments]:
                 snapshot = reached.dump()
@@ -269,7 +278,7 @@ class _Stretch:
             text += f". The sandbox has: {', '.join(MODULES)}."
         elif isinstance(raised, PermissionError) or "in this environment" in text:
             text += ". The sandbox has no files, network or environment."
-        return Stopped(text + where, "tool_error")
+        return Stopped(self._stage + text + where, "tool_error")
 
 
 class _Pool:
