@@ -21,8 +21,9 @@ OURS = ("tooling", "console")
 MESSAGE_CHARACTERS = 20_000
 # These report what a client did wrong, which the client is told and the ledger records where it matters.
 SILENT = ("axes", "django.security")
-# These repeat themselves for as long as a collector or a broker is away.
-REPEATING = ("opentelemetry", "celery", "kombu", "tooling.hints")
+# These repeat themselves for as long as the collector, the broker or the database is away.
+REPEATING = ("opentelemetry", "celery", "kombu")
+OURS_REPEATING = ("tooling.hints", "tooling.runtime", "tooling.service", "tooling.ledger.writer")
 REPEAT_SECONDS = 60
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
@@ -66,7 +67,7 @@ class _Quiet(logging.Filter):
             return record.name.partition(".")[0] in OURS or not record.pathname.startswith(_LIBRARIES)
         if record.name == "django.request":
             return bool(record.exc_info) and record.levelno >= logging.ERROR
-        if record.name.startswith(REPEATING):
+        if record.name.startswith(REPEATING) or (record.name in OURS_REPEATING and not record.exc_info):
             place = record.pathname, record.lineno
             if record.created - self._said_at.get(place, 0) < REPEAT_SECONDS:
                 return False

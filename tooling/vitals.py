@@ -2,14 +2,15 @@
 
 import contextlib
 import contextvars
+import logging
 import shutil
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from pathlib import Path
 
 from django.conf import settings
-from django.db import connection
+from django.db import OperationalError, connection
 from django.db.models import Count, Max
 from django.utils import timezone
 
@@ -21,6 +22,7 @@ from tooling.models import Process, Receipt, Session
 from tooling.telemetry import metrics, spans, tallies
 from tooling.telemetry.metrics import VALUE, Labels, Metric
 
+log = logging.getLogger(__name__)
 UNSETTLED = (*lifecycle.OPEN, "unknown")
 IN_USE = timedelta(hours=1)
 DRIFT_PATIENCE = 0.05  # seconds that a scrape waits for a new count, before it takes the last one
@@ -93,9 +95,15 @@ def _drifted_sessions() -> int:
     global _counting
     if (_counting is None or _counting.done()) and time.monotonic() >= _rest_until:
         _counting = _drift_counter.submit(contextvars.Context().run, runtime.with_database, _count_drifted)
-        with contextlib.suppress(TimeoutError):
-            _counting.result(DRIFT_PATIENCE)
+        _counting.add_done_callback(_report)
+        wait([_counting], DRIFT_PATIENCE)
     return _drifted
+
+
+def _report(counted: Future[None]) -> None:
+    # A connection that had gone stale is made again at the next scrape.
+    if (error := counted.exception()) and not isinstance(error, OperationalError):
+        log.error("The drifted sessions could not be counted", exc_info=error)
 
 
 def _count_drifted() -> None:

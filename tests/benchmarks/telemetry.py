@@ -15,7 +15,7 @@ from tests.support.collector import Collector, Trace
 from tests.support.server import Toolcrib, in_thread
 
 FILL_SERIES = """[
-    metrics.calls.add(f"agent{n % 50}", f"tool{n}", "succeeded") or metrics.upstream_time.observe(n % 70, f"up{n % 200}")
+    (metrics.calls.add(f"agent{n % 50}", f"tool{n}", "failed"), metrics.upstream_time.observe(n % 70, f"up{n % 200}"))
     for metrics in [importlib.import_module("tooling.telemetry.metrics")] for n in range(10_000)
 ] and importlib.import_module("tooling.telemetry.tallies").save()"""
 

@@ -91,10 +91,8 @@ def test_an_agents_text_cannot_forge_a_line_of_text(tmp_path):
     lines = server.log.splitlines()[2:]
     assert all(line.isprintable() and re.match(r"    \| |\d{4}-\d\d-\d\d \S+ [A-Z]+ ", line) for line in lines)
     assert not any(line.startswith("2026-01-01 00:00:00") for line in lines)
-    assert (
-        rf"shop: About to fail for \n2026-01-01 00:00:00 ERROR   forged\r\x1b[2K\u2028\u202e\x85é receipt={receipt['id']}"
-        in server.log
-    )
+    escaped = r"\n2026-01-01 00:00:00 ERROR   forged\r\x1b[2K\u2028\u202e\x85é"
+    assert f"shop: About to fail for {escaped} receipt={receipt['id']}" in server.log
 
 
 def test_a_terminal_gets_text(tmp_path):

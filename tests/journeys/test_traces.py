@@ -15,7 +15,7 @@ SECRET = "dummy-upstream-key-7731"
 def configuration():
     return {
         "upstreams": {"up": stdio_upstream(trust_annotations=True, env={"KEY": "${DUMMY_KEY}"}), "py": PYTHON_TOOLS},
-        "agents": {"bot": {"groups": ["up", "py", "code"], "hold": 0.2}},
+        "agents": {"bot": {"groups": ["up", "py", "code"]}, "hasty": {"groups": ["up"], "hold": 0.2}},
         "rules": {"easy": {"tools": ["up_inspect", "up_task", "up_raw", "up_env", "py_*"], "action": "allow"}},
     }
 
@@ -118,6 +118,20 @@ def test_an_mcp_request_is_a_server_span_under_the_trace_in_its_meta(server, col
     assert {"  execute_tool up_inspect", "    tools/call inspect"} <= set(collector.tree(trace))
 
 
+def test_a_modern_clients_retries_link_to_the_call_that_they_wait_for(server, collector):
+    trace = Trace()
+
+    async def use():
+        async with server.mcp("hasty") as client:
+            return await client.call_tool("up_write", {"key": "k"}, meta=trace.header)
+
+    assert in_thread(use()).is_error  # Nobody approved it.
+    [call] = collector.named(trace, "execute_tool up_write")
+    first, *retries = collector.named(trace, "tools/call up_write", 3)
+    assert (first.id, first.links) == (call.parent, [])
+    assert {tuple(retry.links) for retry in retries} == {(call.id,)}
+
+
 def test_polls_are_in_the_calls_trace(server, collector):
     trace, receipt = call(server.session("bot"), "up_task", {"seconds": 0.2})
     assert receipt["state"] == "succeeded"
@@ -168,6 +182,7 @@ def test_a_flip_is_an_event_of_its_probe_and_is_named_by_the_call_that_it_refuse
     assert collector.tree(flipping) == ["check.probe"]
     refused = collector.named(call(session, "py_whoami")[0], "execute_tool py_whoami")[0].attributes
     assert (refused["error.type"], refused["toolcrib.check"]) == ("check_failed", "vpn")
+    assert refused["toolcrib.flip"] == server.inside("models.Flip.objects.get(name='vpn').id")
 
 
 def test_a_reconciled_write_ends_in_its_own_trace(server, collector):
