@@ -106,8 +106,11 @@ def _sign(events):
 def _insert(model, rows):
     from django.db import connection
 
-    fields = [field for field in model._meta.concrete_fields if not field.db_returning]
-    defaults = {field.attname: field.get_db_prep_save(field.get_default(), connection) for field in fields}
+    fields = [field for field in model._meta.concrete_fields if field is not model._meta.auto_field]
+    defaults = {
+        f.attname: f.db_default if f.has_db_default() else f.get_db_prep_save(f.get_default(), connection)
+        for f in fields
+    }
     columns, marks = ", ".join(f'"{field.column}"' for field in fields), ", ".join(["%s"] * len(fields))
     with connection.cursor() as cursor:
         statement = f"INSERT INTO {model._meta.db_table} ({columns}) VALUES ({marks})"
