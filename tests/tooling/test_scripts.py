@@ -1,13 +1,24 @@
 """`execute_code`: each inner call passes the gate, and a script outlives waits and restarts."""
 
 import asyncio
+import copy
 import signal
 
 import pytest
 
 from tests.support.collector import Collector
 from tests.support.dynamic import complaint, decide, define, fresh_name, times, value
-from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, in_thread, lines, stdio_upstream, until
+from tests.support.server import (
+    PYTHON_TOOLS,
+    Session,
+    Toolcrib,
+    ending,
+    free_port,
+    in_thread,
+    lines,
+    stdio_upstream,
+    until,
+)
 
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS, "up": stdio_upstream(trust_annotations=True)},
@@ -131,6 +142,20 @@ def test_a_held_call_pauses_the_script_which_goes_on_and_repeats_nothing(server,
     decide(session, held)
     result = value(session.outcome(script))
     assert (lines(log), result["printed"]) == ([result["result"], "ask", "end"], "start\n")
+
+
+def test_another_process_has_a_new_tool_at_once_and_wakes_a_script(server, session, log):
+    other = copy.copy(server)
+    other.port = free_port()
+    there = Session(other.start(), {"id": session.id, "token": session.token})
+    try:
+        there.tools()
+        define(session, times(name := fresh_name(), 2))
+        script = run(there, f"[call_tool('{name}', {{'n': 1}}), write('ask')]", log, wait=0)
+        decide(session, held_in(session))
+        assert value(there.outcome(script))["result"] == [{"n": 2}, "appended ask"]
+    finally:
+        other.stop()
 
 
 def test_a_crash_in_mid_script_repeats_no_finished_write(server, session, log, tmp_path):
