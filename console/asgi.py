@@ -11,8 +11,10 @@ django.setup(set_prefix=False)
 
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.exception import convert_exception_to_response
+from django.http import HttpRequest
 
 from console import health, lifespan
+from console.api.common import problem
 from console.exchange import Exchange, HungUp, Receive, Scope, Send
 from console.mcp import endpoint
 from tooling.core.errors import Problem
@@ -26,7 +28,15 @@ class _ApiHandler(ASGIHandler):
         self._view_middleware: list[Any] = []
         self._template_response_middleware: list[Any] = []
         self._exception_middleware: list[Any] = []
-        self._middleware_chain = convert_exception_to_response(self._get_response_async)  # type: ignore[attr-defined]
+        self._middleware_chain = convert_exception_to_response(self._respond)
+
+    async def _respond(self, request: HttpRequest) -> Any:
+        response = await self._get_response_async(request)  # type: ignore[attr-defined]
+        if response.status_code == 405:  # which django-ninja answers by itself, in plain text
+            allowed = response["Allow"]
+            response = problem(405, f"This route takes {allowed}.")
+            response["Allow"] = allowed
+        return response
 
 
 _api, _pages = _ApiHandler().handle, ASGIHandler()
@@ -42,15 +52,16 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
             return await bare(exchange)
         # Django would spool a body of any size to disk before looking at it.
         unread = [{"type": "http.request", "body": await exchange.body()}]
-    except Problem as problem:
-        return await exchange.refuse(problem)
+    except Problem as refusal:
+        return await exchange.refuse(refusal)
     except HungUp:
         return None
 
     async def replay() -> Mapping[str, Any]:
         return unread.pop() if unread else await receive()
 
-    handler: Any = _api if scope["path"].startswith(("/api/", "/metrics")) else _pages
+    path = scope["path"]
+    handler: Any = _api if path == "/metrics" or (path.startswith("/api/") and path != "/api/v1/docs") else _pages
     with spans.continuing(exchange.headers):
         await handler(scope, replay, send)
     return None

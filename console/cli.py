@@ -27,12 +27,7 @@ class _Commands(click.Group):
             return None
         if name not in HOMELESS:
             _use_our_settings()
-            try:
-                django.setup()
-            except OSError as error:
-                raise click.ClickException(
-                    f"The home cannot be used: {error}. Set TOOLCRIB_HOME to a folder of yours."
-                ) from None
+            django.setup()
         command: click.Command = importlib.import_module(f"{commands.__name__}.{name}").command
         # Django's own options belong to manage.py.
         command.params = [p for p in command.params if p.expose_value or p.name == "help"]

@@ -13,10 +13,10 @@ from django.db.models import F
 from tooling import models, runtime, vault
 from tooling.caches import Cache
 from tooling.core import jsontext, specs
+from tooling.core.roles import ROLES
 from tooling.core.rules import Rule
 from tooling.core.world import Manifest, Offer, Pause, Tool, Verdict, World
 from tooling.ledger import sql
-from tooling.models.people import ROLES
 
 S = TypeVar("S", bound=specs.Spec)
 MAX_AGE = 1.0  # how long another process's change may go unseen

@@ -6,7 +6,7 @@ from typing import Any
 from django import db
 from django.http import Http404, HttpRequest, HttpResponse
 from django.urls import URLPattern, URLResolver, path, re_path
-from ninja import NinjaAPI
+from ninja import NinjaAPI, Swagger
 from ninja.errors import HttpError, ValidationError
 from ninja.parser import Parser
 
@@ -30,6 +30,7 @@ api = NinjaAPI(
     title="Toolcrib",
     version=SERVER["version"],
     description="Send a key or a token as `Authorization: Bearer`. Errors are RFC 9457 problem documents.",
+    docs=Swagger(settings={"validatorUrl": None}),
     parser=_JsonParser(),
     urls_namespace="api",
 )
@@ -66,4 +67,8 @@ async def no_such_route(request: HttpRequest) -> HttpResponse:
     return problem(404, "There is no such route. /api/v1/docs lists them.")
 
 
-urlpatterns: list[URLPattern | URLResolver] = [path("v1/", api.urls), re_path("", no_such_route)]
+urlpatterns: list[URLPattern | URLResolver] = [
+    path("v1/", no_such_route),
+    path("v1/", api.urls),
+    re_path("", no_such_route),
+]

@@ -134,7 +134,8 @@ def context(request: HttpRequest) -> dict[str, Any]:
     """For `base.html`. The functions are called by the template, so a fragment does not pay for them."""
     user = getattr(request, "user", None)
     rights = user.rights if isinstance(user, Person) else frozenset()
-    section = "/" + request.path.split("/")[1]
+    first, second, *_ = f"{request.path}/".split("/")[1:]
+    section = {"new": f"/{second}s", "keys": "/people"}.get(first, f"/{first}")
     counts = functools.cache(waiting)
 
     def navigation() -> list[tuple[str, list[tuple[Link, bool, int | None]]]]:

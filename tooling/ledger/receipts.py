@@ -151,7 +151,9 @@ def hand_to(receipt: Receipt, owner: str, *, taken: bool = False) -> bool:
 def release(receipt_id: str, handle: bytes, due_at: datetime) -> bool:
     """Let go of a parked call until its next poll. True if an inner call has ended meanwhile, so that it is due now."""
     mine = Receipt.objects.filter(id=receipt_id, state="running", owner=runtime.PROCESS)
-    woken = bool(mine.filter(due_at__isnull=False).update(owner=None))
-    if woken or mine.update(owner=None, due_at=due_at):
+    # Locked, or the end of an inner call could land between this read and the write, and be lost.
+    for woken_at in mine.select_for_update(no_key=True).values_list("due_at", flat=True):
+        mine.update(owner=None, due_at=woken_at or due_at)
         sql.update(Payload, {"handle": handle}, receipt_id=receipt_id)
-    return woken
+        return woken_at is not None
+    return False
