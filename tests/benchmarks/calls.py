@@ -1,0 +1,39 @@
+"""Compares a direct call, tuned FastMCP and Toolcrib in one run: python -m tests.benchmarks.calls [CALLS] [ROUNDS]"""
+
+import sys
+import time
+
+from tests.benchmarks import load, peers
+from tests.benchmarks.load import HANDSHAKE, MODERN, Caller, Target
+
+
+def row(what, era, figures):
+    direct, peer, ours = figures
+    print(f"| {what} | {era} | {direct:.2f} | {peer:.2f} | {ours:.2f} | {ours / peer:.2f} |", flush=True)
+
+
+def main(calls=3000, rounds=3):
+    with peers.upstream() as upstream, peers.fastmcp(upstream.url) as peer, load.toolcrib(upstream.url) as server:
+        time.sleep(5)
+        print(
+            f"Toolcrib was ready in {server.start_seconds:.1f} s, and idles at {load.megabytes(server.process.pid):.0f} MB."
+        )
+        print("| Measure | Era | Direct | FastMCP | Toolcrib | Toolcrib / FastMCP |\n|---|---|---|---|---|---|")
+        targets = [Target(upstream.url, upstream.pid), Target(peer.url, peer.pid), server.target]
+        for era in (MODERN, HANDSHAKE):
+            load.in_turns(targets, 1, era, 200, 16)
+            busy = load.in_turns(targets, rounds, era, calls, 16, settle=3.5)
+            alone = load.in_turns(targets, rounds, era, calls // 2, settle=3.5)
+            row("CPU ms a call, 16 callers", era, [figures.cpu_ms for figures in busy])
+            row("CPU ms a call, 1 caller", era, [figures.cpu_ms for figures in alone])
+            row("Calls a second, 16 callers", era, [figures.per_second for figures in busy])
+            row("Median ms, 1 caller", era, [figures.median_ms for figures in alone])
+    with peers.upstream(1000) as upstream, peers.fastmcp(upstream.url) as peer, load.toolcrib(upstream.url) as server:
+        targets = [Target(upstream.url, upstream.pid), Target(peer.url, peer.pid), server.target]
+        for era in (MODERN, HANDSHAKE):
+            listed = load.in_turns(targets, rounds, era, 20, work=Caller.list)
+            row("Median ms, list of 1,000 tools", era, [figures.median_ms for figures in listed])
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
