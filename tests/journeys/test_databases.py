@@ -93,6 +93,7 @@ def test_a_home_moves_to_postgresql_and_is_dumped_and_restored_there(tmp_path, p
 
         restored = ledgers.on_home(server, server.home, TOOLCRIB_DATABASE_URL=(url := postgres.new_database()))
         subprocess.run([services.program("pg_restore"), "-d", url, dump], check=True)
+        execute(restored, "UPDATE tooling_process SET seen_at = seen_at - INTERVAL '1 minute'")  # as a dump ages
         assert "The ledger is intact" in restored.run("database", "restore").stdout
 
 

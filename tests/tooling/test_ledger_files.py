@@ -49,10 +49,10 @@ def where(records, **fields):
     return next(n for n, record in enumerate(records) if fields.items() <= record.items())
 
 
-def test_the_command_checks_a_file_in_a_home_that_knows_nothing(server, file, tmp_path):
+def test_the_command_checks_a_file_in_a_home_that_knows_nothing(server, files, tmp_path):
     key = re.search(r"Key: +(\w+)", server.run("ledger", "verify").stdout)[1]
     auditor, path = ledgers.on_home(server, tmp_path / "auditor", TOOLCRIB_DATABASE_URL=""), tmp_path / "file"
-    path.write_bytes(file)
+    path.write_bytes(files["evidence"])
     assert "is intact" in auditor.run("ledger", "verify", path, "--key", key).stdout
     assert f"signed by the key {key}, not by" in ledgers.faults(auditor, path, "--key", "0" * 32)
     assert not (auditor.home / "toolcrib.sqlite3").exists()
@@ -157,3 +157,22 @@ def test_a_proof_holds_for_its_own_leaf_and_place_alone(size):
     for place in range(size):
         proof = chain.proof(levels, place)
         assert [leaf for leaf in leaves if chain.proven_root(leaf, place, proof) == root] == [leaves[place]]
+
+
+def test_edits_scripts_and_dynamic_tools_raise_no_false_alarm(server):
+    server.apply(agents={"coder": {"groups": ["local", "code", "dynamic"]}})
+    session, anything = server.session("coder"), {"type": "object"}
+    script = session.call("execute_code", {"code": "call_tool('local_count_async', {})"}, wait=0)
+    server.post(f"/receipts/{server.held(session=session.id)[0]['id']}/approve")
+    source = "def execute(args):\n    return {'n': 1.0}"
+    definition = {"name": "one", "description": "One.", "input_schema": anything, "output_schema": anything}
+    defined = session.call("define_dynamic_tool", definition | {"source": source}, wait=0)
+    server.post(f"/receipts/{defined['id']}/approve")
+    assert [session.outcome(receipt)["state"] for receipt in (script, defined)] == ["succeeded"] * 2
+    assert session.call("one")["state"] == "succeeded"
+    server.apply(rules={"echoing": {"tools": ["local_echo"], "action": "ask"}})
+    edited = session.call("local_echo", {"value": 1}, wait=0)
+    server.post(f"/receipts/{edited['id']}/approve", {"arguments": {"value": {"digest": 2}}})
+    assert session.outcome(edited)["state"] == "succeeded"
+    with server.console() as console:
+        assert faults(console.get(f"/sessions/{session.id}/evidence").content) == ""
