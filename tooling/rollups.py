@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from django.db import connection, transaction
 
+from tooling import runtime
 from tooling.core import ids, lifecycle, periods
 from tooling.core.periods import RANGES, Call, Key, Range, Sum, Sums
 from tooling.ledger import sql
@@ -61,7 +62,7 @@ def update() -> None:
     """Any number of processes may run this at once, and be killed at any point."""
     mark = RollupMark.objects.get_or_create(pk=1)[0]
     last, lookups = max(_last_settled(mark.through), mark.through), _lookups()
-    while mark.through < last or lookups != mark.lookups:
+    while (mark.through < last or lookups != mark.lookups) and not runtime.stopping.is_set():
         batch = sql.rows(
             "SELECT id FROM tooling_event WHERE id > %s ORDER BY id LIMIT 1 OFFSET %s", mark.through, BATCH
         )

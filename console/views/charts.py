@@ -113,10 +113,13 @@ class Axis:
         return Box(_percent(self.x(start)), "0", _percent(self._width), "100%", "reach")
 
     def line(self, values: Mapping[int, float], scale: Scale, tone: str) -> Line:
-        """A period with no value leaves a gap."""
-        points = {
-            s: f"{self.x(s) + self._width / 2:.2f} {100 - scale.height(v):.2f}" for s, v in sorted(values.items())
-        }
-        path = "".join(("L" if start - self.starts.step in points else "M") + point for start, point in points.items())
-        lone = (p for s, p in points.items() if not {s - self.starts.step, s + self.starts.step} <= points.keys())
-        return Line(tone, path, "".join(f"M{point}h0" for point in lone))
+        """The line breaks where several periods running have no value, and each piece has a dot at either end."""
+        pieces: list[list[str]] = []
+        previous = 0
+        for start, value in sorted(values.items()):
+            if start - previous > 3 * self.starts.step:
+                pieces.append([])
+            pieces[-1].append(f"{self.x(start) + self._width / 2:.2f} {100 - scale.height(value):.2f}")
+            previous = start
+        path = "".join("M" + "L".join(piece) for piece in pieces)
+        return Line(tone, path, "".join(f"M{piece[0]}h0M{piece[-1]}h0" for piece in pieces))

@@ -42,7 +42,7 @@ def _receipts(rows: QuerySet[Receipt]) -> Iterator[Match]:
 
 def _sessions(rows: QuerySet[Session]) -> Iterator[Match]:
     for id, label, agent, user, at in rows.values_list("id", "label", "agent", "user", "created_at")[:MATCHES]:
-        about = f"{label or 'A session'} of {agent}" + f", for {user}" * bool(user)
+        about = f"{label} · " * bool(label) + agent + f" for {user}" * bool(user)
         yield Match("Sessions", id, f"/sessions/{id}", about, at=at)
 
 
