@@ -110,7 +110,8 @@
   document.addEventListener("visibilitychange", startLooking);
   document.addEventListener("htmx:afterSwap", ({ target }) => {
     if (!["inbox", "request"].includes(target.id)) return;
-    byId("request")?.focus({ preventScroll: true }); // htmx would put the caret back, into the next request's note.
+    // htmx would put the caret back, into the next request's note.
+    if (document.activeElement.id !== "search") byId("request")?.focus({ preventScroll: true });
     arrived();
   });
   document.addEventListener("htmx:beforeSend", ({ detail }) => {

@@ -11,7 +11,7 @@ from django_htmx.http import push_url, trigger_client_event
 from console import filters
 from console.views.frame import PageRequest, back, page
 from tooling import approvals, worlds
-from tooling.core import jsontext, rules
+from tooling.core import ids, jsontext, rules
 from tooling.core.errors import Conflict, Problem
 from tooling.core.jsontext import Json
 from tooling.models import Person, Receipt
@@ -61,8 +61,8 @@ def _next_for(person: Person, after: str = "") -> Receipt | None:
 
 
 def _context(person: Person, current: Receipt | None) -> dict[str, Any]:
-    ids = list(_held.values_list("id", flat=True)[:ROWS])
-    start = current.id if current and len(ids) == ROWS and current.id > ids[-1] else ""
+    oldest = list(_held.values_list("id", flat=True)[:ROWS])
+    start = current.id if current and len(oldest) == ROWS and current.id > oldest[-1] else ""
     rows = list(filters.brief(_held.filter(id__gte=start))[: ROWS + 1])
     beyond = rows[ROWS].id if len(rows) > ROWS else ""
     return {
@@ -87,7 +87,7 @@ def inbox(request: PageRequest, id: str = "") -> HttpResponse:
 @page("read")
 def news(request: PageRequest) -> JsonResponse:
     """What has changed for a page that lists the requests `row` and shows `request`."""
-    listed = request.GET.getlist("row")[:ROWS]
+    listed = [id for id in request.GET.getlist("row")[:ROWS] if ids.ID.fullmatch(id)]
     ended = [row for row in Receipt.objects.filter(id__in=listed).values("id", "state") if row["state"] != "held"]
     answer: Json = {
         "new": _held.filter(id__gt=request.GET.get("newest", "")).exclude(id__in=listed).count(),

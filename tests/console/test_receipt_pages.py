@@ -82,7 +82,7 @@ def test_an_agents_text_stays_text_in_every_state(server, console):
     assert [receipt["state"] for receipt in receipts] == ["held", "succeeded", "refused", "unknown"]
     for path in (f"/inbox/{held['id']}", "/receipts", "/reconcile", *(f"/receipts/{r['id']}" for r in receipts)):
         page = console.get(path).text
-        assert ("<img src=x" in page, "\u202e" in page.partition("</title>")[2], "U+202E" in page) == (
+        assert ("<img src=x" in page, "\u202e" in page, "U+202E" in page) == (
             False,
             False,
             True,

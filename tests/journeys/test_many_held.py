@@ -32,7 +32,7 @@ def test_a_thousand_held_calls_hold_no_thread_and_no_connection(tmp_path):
     with Toolcrib(tmp_path, CONFIG) as server, contextlib.ExitStack() as stack:
         session, console, callers, used = server.session("bot"), server.console(), [], []
         for _ in range(5):
-            callers += [stack.enter_context(start_call(session, len(callers) + n)) for n in range(200)]
+            callers.extend([stack.enter_context(start_call(session, len(callers) + n)) for n in range(200)])
             until(lambda: console.get("/counts").json()["/inbox"] == len(callers), 60)
             used.append(usage(server))
         assert used[0][1] > 0
@@ -40,7 +40,7 @@ def test_a_thousand_held_calls_hold_no_thread_and_no_connection(tmp_path):
 
         page = console.get("/inbox").text
         listed = re.findall(r'data-row="(\w+)"', page)
-        assert (len(listed), "1000 waiting" in page) == (50, True)
+        assert (len(listed), "<title>(1000) Inbox" in page) == (50, True)
         beyond = re.search(r'id="beyond" href="([^"]+)"', page)[1]
         assert min(re.findall(r'data-row="(\w+)"', console.get(beyond).text)) > max(listed)
         newest = re.search(r'data-newest="(\w+)"', page)[1]

@@ -28,9 +28,8 @@ def hooks(server):
 
 
 def log(server, name):
-    return server.inside(
-        f"list(models.Delivery.objects.filter(notice={name!r}).order_by('id').values_list('state', 'attempts', 'detail'))"
-    )
+    rows = f"models.Delivery.objects.filter(notice={name!r}).order_by('id')"
+    return server.inside(f"list({rows}.values_list('state', 'attempts', 'detail'))")
 
 
 def hold(server, amount=1, **session):
