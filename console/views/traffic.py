@@ -118,7 +118,7 @@ class Traffic:
             charts.time_scale([ms for each in found.values() for ms in each.values()]),
             _percentiles(whole.values()),
         )
-        columns, figures, lines = [], [], []
+        columns, figures, lines = [], [], list[Line]()
         for start, each in found.items():
             title = ", ".join(f"{name} {milliseconds(ms)}" for name, ms in each.items())
             columns.append(

@@ -89,6 +89,16 @@ def test_the_cache_hit_rate_is_counted(server):
     until(lambda: re.search(r"Cache hit rate [\d.]+% hits .*% validators", read(server, "/", range="1h")))
 
 
+def test_the_overview_follows_new_calls_and_a_bar_opens_its_receipts(server, visit):
+    page = visit(server, "/?range=1h")
+    calls = page.locator(".legend strong").first
+    before = int(calls.inner_text())
+    made = server.did.session.call("desk_add", {"a": 1, "b": 2})
+    until(lambda: calls.inner_text() == str(before + 1))
+    page.locator(".plot").first.locator("a:not(.mark)").last.click()
+    page.wait_for_selector(f'main a[href="/receipts/{made["id"]}"]')
+
+
 def test_why_gives_each_sessions_reason_with_the_flip_and_the_refusal(server):
     in_order(
         read(server, "/why", tool="bank_look", agent="support"),
