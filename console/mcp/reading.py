@@ -75,7 +75,7 @@ async def complete(request: Request) -> Json:
             ref = {"type": "ref/resource", "uri": uri}
         case _:
             raise RpcError(rpc.INVALID_PARAMS, "ref must name a prompt (ref/prompt) or a template (ref/resource).")
-    params = {name: request.params[name] for name in ("argument", "context") if name in request.params}
+    params: Json = {name: request.params[name] for name in ("argument", "context") if name in request.params}
     return await resources.complete(await request.session(), ref, params)
 
 

@@ -109,6 +109,22 @@ def test_roots_reach_only_an_upstream_that_is_allowed_them(server, era):
     assert ("`roots = true`" in text(result), wire.questions) == (True, [])
 
 
+def test_a_missing_capability_is_the_clients_error_unless_we_withheld_it(server):
+    wire = Wire(server, "a", "modern", {"roots": {}})
+    error = wire.error("tools/call", name="new_test_missing_capability")
+    assert (error["code"], error["data"]) == (-32021, {"requiredCapabilities": {"sampling": {}}})
+    assert "`roots = true`" in text(wire.call("brief_test_missing_capability", name="roots"))
+
+
+def test_what_an_upstream_says_after_a_call_goes_to_the_sessions_stream(server):
+    wire = Wire(server, "a", "handshake", ANSWERING)
+    with wire.listening() as news:
+        wire.call("old_afterwards")
+        assert next(news)["params"]["data"] == "later"
+        wire.tell(id=next(news)["id"], result=ADA)
+        assert next(news)["params"]["data"] == ADA
+
+
 def test_a_handshake_callers_refusal_or_hanging_up_ends_the_question(server, key):
     wire, stranger = (Wire(server, "a", "handshake", ANSWERING) for _ in range(2))
     with wire.stream("tools/call", name="old_ask") as messages:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support import upstream_full
-from tests.support.server import Toolcrib, text, until
+from tests.support.server import Toolcrib, text
 from tests.support.upstream import http_upstream
 from tests.support.wire import BOTH_ERAS, META, Wire
 
@@ -55,6 +55,7 @@ def test_an_output_that_is_no_object_is_kept_from_handshake_clients_alone(server
         wire = Wire(server, "a", era)
         tools = {tool["name"]: tool for tool in wire.result("tools/list")["tools"]}
         assert tools["up_numbers"].get("outputSchema") == schema
+        assert "title" not in tools["up_numbers"]  # Its upstream says null.
         assert tools["up_add"]["outputSchema"]["type"] == "object"
         assert (result := wire.call("up_numbers")).get("structuredContent") == structured
         assert text(result) == "[1, 2]"
@@ -171,18 +172,6 @@ def test_c27_the_list_changes_only_by_a_refresh_which_is_announced(server, era):
         server.post(f"/sessions/{session}/refresh", by="operator")
         assert next(news)["method"] == "notifications/tools/list_changed"
     assert wire.result("tools/list")["tools"][-1]["name"] == added
-
-
-def test_a_storm_of_list_changes_causes_few_syncs(server):
-    wire = Wire(server, "a", "modern")
-
-    def syncs():
-        return int(text(wire.call("up_lists_served")))
-
-    before = syncs()
-    for _ in range(5):
-        wire.call("up_announce", name="tools", times=200)
-    assert until(lambda: syncs() - before) <= 10
 
 
 def test_a_stream_ends_with_its_key(server):

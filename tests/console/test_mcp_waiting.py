@@ -135,7 +135,7 @@ def test_cancelling_stops_a_read_upstream_too(server, era):
 
 @both_eras
 def test_a_cancelled_write_finishes_and_its_resend_gets_its_outcome(server, era, key):
-    wire, arguments = Wire(server, "free", era), {"key": key, "seconds": 1.5}
+    wire, arguments = Wire(server, "free", era), {"key": key, "seconds": 2}
     message = wire.message("tools/call", name="up_write", arguments=arguments)
     with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
         connection.request("POST", "/mcp", json.dumps(message).encode(), wire.headers_for(message))

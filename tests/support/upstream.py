@@ -94,6 +94,7 @@ class Call:
 class Server:
     def __init__(self, options):
         self.options = options
+        self.tools = {} if options.only_extra else TOOLS
         self.numbers = itertools.count(1)
         self.sessions = {}
         self.listeners = []
@@ -185,13 +186,13 @@ class Server:
     def page(self, start):
         if (now := self.read_extra()) is not None:
             self.extra = now
-        tools = [definition for definition, _ in TOOLS.values()] + self.extra
+        tools = [definition for definition, _ in self.tools.values()] + self.extra
         end = start + (len(tools) if self.options.page_size is None else self.options.page_size)
         return {"tools": tools[start:end]} | ({"nextCursor": str(end)} if end < len(tools) else {})
 
     def call_tool(self, call, name, arguments):
-        if name in TOOLS:
-            return TOOLS[name][1](call, **arguments)
+        if name in self.tools:
+            return self.tools[name][1](call, **arguments)
         if any(isinstance(tool, dict) and tool.get("name") == name for tool in self.extra):
             return text(json.dumps({"name": name, "arguments": arguments}))
         raise RpcError(-32602, f"Unknown tool: {name}")
@@ -237,6 +238,7 @@ def main(make_server=Server):
     parser.add_argument("--page-size", type=int)
     parser.add_argument("--log", help="the file that writes are appended to")
     parser.add_argument("--extra", help="a JSON list of further tool definitions, read again when it changes")
+    parser.add_argument("--only-extra", action="store_true", help="leave out the server's own tools")
     parser.add_argument("--token", help="the bearer token to demand, or @FILE with the valid ones")
     parser.add_argument("--issuer", help="the OAuth provider to name in the resource metadata")
     server = make_server(parser.parse_args())

@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,9 +11,9 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[2])
 
-from tests.support import upstream
+from tests.support import upstream, upstream_tools
 from tests.support.upstream import META
-from tests.support.upstream_tools import PNG, QUESTIONS, InputRequired, RpcError, record, text, tool
+from tests.support.upstream_tools import PNG, QUESTIONS, InputRequired, RpcError, record, text
 
 NEEDS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling", "roots/list": "roots"}
 IMAGE = {"type": "image", "data": PNG, "mimeType": "image/png"}
@@ -26,6 +27,11 @@ RESOURCES = {
     "test://static-binary": {"mimeType": "image/png", "blob": PNG},
     "test://watched-resource": {"mimeType": "text/plain", "text": "Watched."},
 }
+TOOLS = dict(upstream_tools.TOOLS)
+
+
+def tool(fields=(), /, **types):
+    return upstream_tools.tool(fields, TOOLS, **types)
 
 
 def full_upstream(*flags, **settings):
@@ -92,9 +98,9 @@ def progress(call):
     return text("done")
 
 
-def missing_capability(call):
-    if "sampling" not in call.capabilities:
-        raise RpcError(-32021, "This needs sampling.", {"requiredCapabilities": {"sampling": {}}})
+def missing_capability(call, name="sampling"):
+    if name not in call.capabilities:
+        raise RpcError(-32021, f"This needs {name}.", {"requiredCapabilities": {name: {}}})
     return text("capable")
 
 
@@ -172,7 +178,19 @@ def numbers(call):
     return text("[1, 2]", structuredContent=[1, 2])
 
 
-named("lists_served", lambda call: text(str(call.server.lists_served)))
+@tool()
+def afterwards(call):
+    """Answer at once. Then log, ask for a name, and log the answer."""
+
+    def later():
+        call.send = call.peer.push
+        call.notify("message", level="info", data="later")
+        call.notify("message", level="info", data=call.ask(**NAME))
+
+    threading.Timer(0.5, later).start()
+    return text("done")
+
+
 named("test_simple_text", lambda call: text("This is a simple text response for testing."))
 named("test_image_content", lambda call: {"content": [IMAGE]})
 named("test_audio_content", lambda call: {"content": [{"type": "audio", "data": SILENCE, "mimeType": "audio/wav"}]})
@@ -182,7 +200,7 @@ named("test_error_handling", lambda call: text("This tool intentionally returns 
 named("test_tool_with_logging", logging)
 named("test_logging_tool", logging)
 named("test_tool_with_progress", progress)
-named("test_missing_capability", missing_capability)
+named("test_missing_capability", missing_capability, name="string?")
 named("test_trigger_tool_change", add_tool)
 named("test_trigger_prompt_change", add_prompt)
 named("test_sampling", lambda call, prompt: text(json.dumps(answers(call, it=SAMPLE))), prompt="string")
@@ -231,7 +249,8 @@ PROMPTS = {
 class FullServer(upstream.Server):
     def __init__(self, options):
         super().__init__(options)
-        self.watched, self.asking, self.streams, self.lists_served = set(), {}, [], 0
+        self.tools = TOOLS
+        self.watched, self.asking, self.streams = set(), {}, []
 
     def tell(self, method, wants, **params):
         """`wants` is given what a modern stream asked for, or None for a handshake's."""
@@ -251,8 +270,6 @@ class FullServer(upstream.Server):
                 return greeting | {"capabilities": greeting["capabilities"] | CAPABILITIES}
             case "subscriptions/listen":
                 self.streams.append((call, call.send, params["notifications"]))
-            case "tools/list":
-                self.lists_served += 1
             case "tasks/update":
                 done = text(json.dumps(params["inputResponses"]["name"]))
                 self.asking[params["taskId"]].update(status="completed", result=done)

@@ -40,7 +40,7 @@ def text(value, **fields):
     return {"content": [{"type": "text", "text": value}], **fields}
 
 
-def tool(fields=(), /, **types):
+def tool(fields=(), into=TOOLS, /, **types):
     """Register a tool. Each keyword is an argument with its JSON type; `?` marks an optional one."""
 
     def register(function):
@@ -48,7 +48,7 @@ def tool(fields=(), /, **types):
         required = [name for name, kind in types.items() if not kind.endswith("?")]
         schema = {"type": "object", "properties": properties, "required": required}
         definition = {"name": function.__name__, "description": function.__doc__, "inputSchema": schema}
-        TOOLS[function.__name__] = definition | dict(fields), function
+        into[function.__name__] = definition | dict(fields), function
         return function
 
     return register

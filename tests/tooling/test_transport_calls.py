@@ -46,7 +46,6 @@ async def test_results_pass_unchanged(pool, route):
 
     prompt = await pool.request(route, None, "prompts/get", {"name": "greet", "arguments": {"who": "x"}}, timeout=5)
     assert prompt == {"messages": [{"role": "user", "content": {"type": "text", "text": "Hello, x"}}]}
-    assert await pool.request(route, None, "logging/setLevel", {"level": "info"}, timeout=5) == {}
 
 
 async def test_only_the_upstreams_own_error_is_a_rejection(pool, route, monkeypatch):

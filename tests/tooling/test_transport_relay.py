@@ -6,9 +6,11 @@ import pytest
 
 from tests.support import transport
 from tests.support.transport import Agent, call, seen
+from tests.support.upstream_full import full_upstream
 from tests.support.upstream_tools import QUESTIONS
 from tooling.core.errors import NoAnswer, Rejected
-from tooling.transports.mcp import conversation
+from tooling.core.specs import UpstreamSpec
+from tooling.transports.mcp import Route, conversation
 
 pytestmark = pytest.mark.anyio
 anyio_backend, pool, routes = transport.anyio_backend, transport.pool, transport.routes
@@ -87,6 +89,13 @@ async def test_only_the_callers_own_capabilities_are_declared(pool, routes):
     assert list((await seen(pool, old, None, caller=rooted))["capabilities"]) == ["elicitation", "sampling"]
     assert list((await seen(pool, new, caller=rooted))["capabilities"]) == ["roots", "extensions"]
     assert list((await seen(pool, new))["capabilities"]) == ["extensions"]
+
+
+async def test_a_storm_of_list_changes_counts_twice(pool):
+    route = Route("stormy", UpstreamSpec(**full_upstream("--era", "handshake")))
+    await call(pool, route, "announce", name="tools", times=50)
+    await transport.until(lambda: len(pool.changed) > 1)
+    assert pool.changed == ["stormy"] * 2
 
 
 async def test_rounds_of_input_are_bounded(pool, routes):

@@ -25,8 +25,11 @@ async def attempt(job: Job) -> Json | Pending:
         with Line(caller, receipt.id, job.seconds_left, roots=roots) as line:
             return await _attempt(job, line)
     except Rejected as refusal:
-        if refusal.rpc and refusal.rpc.get("code") in FOR_THE_CLIENT:
-            post.send(receipt.id, {"error": refusal.rpc})
+        match refusal.rpc:
+            case {"data": {"requiredCapabilities": {"roots": _}}} if not roots:
+                raise Rejected("The upstream needs roots, and its configuration lacks `roots = true`.") from None
+            case {"code": code} if code in FOR_THE_CLIENT:
+                post.send(receipt.id, {"error": refusal.rpc})
         raise
 
 
