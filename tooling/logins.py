@@ -1,5 +1,6 @@
 """Logins as the ledger records them, and the people whom single sign-on vouches for."""
 
+from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
@@ -33,12 +34,15 @@ def locked_out(name: str, address: str | None) -> None:
 def admit(claims: Json, role: str | None, groups: list[str]) -> Person:
     """The person behind a verified ID token. They are known by its issuer and subject, and never by a name."""
     subject = jsontext.storable(f"{claims['iss']} {claims['sub']}")
-    with worlds.changing():
-        person = Person.objects.filter(sso_subject=subject).first()
-        if person:
-            _follow(person, role or NO_ROLE, groups)
-        elif role:
-            person = _add(subject, _name(claims), role, groups)
+    known = Person.objects.filter(sso_subject=subject)
+    person = known.first()
+    # Most logins change nothing, and should not cost every process its caches.
+    if ((person.role, person.groups) if person else (NO_ROLE, [])) != (role or NO_ROLE, groups):
+        with worlds.changing():
+            if person := known.first():
+                _follow(person, role or NO_ROLE, groups)
+            elif role:
+                person = _add(subject, _name(claims), role, groups)
     if person is None or role is None:
         raise Forbidden("Your account at the identity provider has no role in Toolcrib. Ask an admin for one.")
     if not person.is_active:
@@ -57,6 +61,7 @@ def _name(claims: Json) -> str:
 def _add(subject: str, name: str, role: str, groups: list[str]) -> Person:
     # A rule's `approvers` names people and groups alike, so a person named after a group could vote as one of it.
     in_use = {group for held in Person.objects.values_list("groups", flat=True) for group in held}
+    in_use |= {group for membership in settings.OIDC_ROLES for group in membership.groups}
     if name in in_use or Person.objects.filter(username__iexact=name).exists():
         raise Forbidden(f"The name {name} is taken by another user or an approver group here. Ask an admin.")
     person = Person(username=name, role=role, groups=groups, sso_subject=subject)
@@ -67,8 +72,6 @@ def _add(subject: str, name: str, role: str, groups: list[str]) -> Person:
 
 
 def _follow(person: Person, role: str, groups: list[str]) -> None:
-    if (person.role, person.groups) == (role, groups):
-        return
     person.role, person.groups = role, groups
     if role == NO_ROLE:
         person.set_unusable_password()  # A new one ends their logins.

@@ -143,7 +143,6 @@ def send(server, session, route, headers):
 
 
 def let_in(response):
-    assert response.status_code < 500 and response.status_code != 405, f"{response.url}: {response.status_code}"
     return response.status_code not in (401, 403) and not response.headers.get("location", "").startswith("/login?")
 
 
@@ -152,15 +151,16 @@ def test_every_route_states_its_access_and_is_in_a_table(server):
     assert server.inside("importlib.import_module('tests.support.routes').found()") == expected
 
 
-@pytest.mark.parametrize("routes", [PAGES, API, BARE], ids=["pages", "api", "bare"])
-def test_each_route_lets_in_exactly_those_in_its_table(server, session, callers, routes):
-    assert callers.keys() == ANYONE
-    wrong = {}
+@pytest.mark.parametrize("caller", sorted(ANYONE))
+def test_a_caller_is_let_in_exactly_where_the_tables_say(server, session, callers, caller):
+    routes, wrong = PAGES | API | BARE, {}
     for route, expected in routes.items():
-        ours = callers | {f"{role}'s login": login(server, role) for role in PEOPLE if route == "POST /logout"}
-        admitted = {name for name, headers in ours.items() if let_in(send(server, session, route, headers))}
-        if admitted != expected:
-            wrong[route] = {"let in": admitted - expected, "shut out": expected - admitted}
+        headers = callers[caller]
+        if route == "POST /logout" and caller in logins(PEOPLE):
+            headers = login(server, caller.partition("'")[0])  # one to spare
+        response = send(server, session, route, headers)
+        if response.status_code >= 500 or response.status_code == 405 or let_in(response) != (caller in expected):
+            wrong[route] = response.status_code
     assert not wrong
 
 

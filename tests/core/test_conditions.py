@@ -23,6 +23,7 @@ def holds(source, **args):
         ("args.a * 1.5 > 100", 66, False),
         ("args.a * 1e-2 + 1 > 2", 101, True),
         ("args.a.price * args.a.count > 100", {"price": 10.5, "count": 10}, True),
+        ("args.a.price-2 > 8", {"price": 10.5}, True),
         ("args.a[0] + args.a[1] == 3.5", [1, 2.5], True),
         ("args.a.exists(line, line * 2 > 5)", [1, 2.75], True),
         ("args.a.n + 1 > 2 && args.a.s == '10'", {"n": 1.5, "s": "10"}, True),

@@ -1,4 +1,4 @@
-"""A small OpenID provider on this host. It checks PKCE and the client's secret, and signs whatever a test tells it to."""
+"""A small OpenID provider. It checks PKCE and the client's secret, and signs whatever a test tells it to."""
 
 import base64
 import hashlib

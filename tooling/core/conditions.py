@@ -23,7 +23,7 @@ _NOT_CODE = re.compile(r"""//.*|\b[rR]("[^"]*"|'[^']*')|("{3}|'{3}|"|')(?:\\.|[^
 _BOUND = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)")
 _STEP = re.compile(r"""\.([A-Za-z_]\w*)\b(?!\s*\()|\["([^"\\]+)"\]|\['([^'\\]+)'\]""")
 _ARGS = re.compile(rf"(?<![\w.])args\b(?:{_STEP.pattern})*")
-_WHOLE_NUMBER = re.compile(r"(?<![\w.])(?<![eE][+-])\d{1,15}(?![\w.])")
+_WHOLE_NUMBER = re.compile(r"(?<![\w.])(?<!\d[eE][+-])\d{1,15}(?![\w.])")
 _INDEX = re.compile(r"(?<=[\w\])])\[\s*\d+\s*\]")
 
 
