@@ -79,6 +79,7 @@ def refusal(request: PageRequest, problem: Problem) -> HttpResponse:
     if not request.htmx:
         return errors.error_page(request, problem.status, str(problem))
     toast = render(request, "parts/toast.html", {"text": str(problem), "level": "error"}, status=problem.status)
+    toast["HX-Reselect"] = ".toast"
     return push_url(reswap(retarget(toast, "#toasts"), "beforeend"), False)
 
 

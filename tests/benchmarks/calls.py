@@ -15,9 +15,7 @@ def row(what, era, figures):
 def main(calls=3000, rounds=3):
     with peers.upstream() as upstream, peers.fastmcp(upstream.url) as peer, load.toolcrib(upstream.url) as server:
         time.sleep(5)
-        print(
-            f"Toolcrib was ready in {server.start_seconds:.1f} s, and idles at {load.megabytes(server.process.pid):.0f} MB."
-        )
+        print(f"Ready in {server.start_seconds:.1f} s; idle at {load.megabytes(server.process.pid):.0f} MB.")
         print("| Measure | Era | Direct | FastMCP | Toolcrib | Toolcrib / FastMCP |\n|---|---|---|---|---|---|")
         targets = [Target(upstream.url, upstream.pid), Target(peer.url, peer.pid), server.target]
         for era in (MODERN, HANDSHAKE):

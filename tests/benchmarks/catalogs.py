@@ -47,7 +47,7 @@ def main(folder):
     servers, tasks, github = (
         json.loads((folder / f"{n}.json").read_text()) for n in ("servers", "queries", "github-tools")
     )
-    servers |= {"github": github}
+    servers = {server["server"]: server["tools"] for server in servers} | {"github": github}
     with offering(servers) as (gateway, own_names):
         session, shares = gateway.session("a"), []
         print(f"Listed {len(session.tools()) - 1} of {sum(map(len, servers.values()))} definitions.")

@@ -1,6 +1,7 @@
 """What size costs a call, and what load costs in memory: python -m tests.benchmarks.growth [SCALE]"""
 
 import asyncio
+import functools
 import sys
 
 import aiohttp
@@ -44,11 +45,8 @@ def main(scale=1.0):
             with load.toolcrib(upstream.url, rules=rules, **sections) as large:
                 assert len(large.session("bench").tools()) == of(10_000) + 1
                 compare(f"{of(10_000):,} tools and {of(1000):,} rules", empty, large, of(3000))
-        with load.toolcrib(upstream.url, **filled.config()) as large:
-            large.stop()
-            filled.fill(large, of(1_000_000), of(100_000))
-            large.inside("ledger_catch_up()")
-            large.target = large.target._replace(pid=large.start().process.pid)
+        fill = functools.partial(filled.fill, receipts=of(1_000_000), sessions=of(100_000))
+        with load.toolcrib(upstream.url, fill, **filled.config()) as large:
             compare(f"{of(1_000_000):,} receipts", empty, large, of(3000))
 
         uvloop.run(open_sessions(empty.target, of(10_000)))

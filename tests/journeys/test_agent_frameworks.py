@@ -1,4 +1,4 @@
-"""The docs' examples, with scripted models, through Toolcrib to the real filesystem, memory, everything and git servers."""
+"""The docs' examples, with scripted models, through Toolcrib to four real servers."""
 
 import runpy
 import subprocess
