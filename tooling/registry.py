@@ -8,7 +8,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from tooling import models, worlds
-from tooling.core import arguments, globs, jsontext, limits, names
+from tooling.core import arguments, globs, jsontext, limits, names, reach
 from tooling.core.errors import Conflict, Failure
 from tooling.core.jsontext import Json
 from tooling.core.python_tools import PythonTool
@@ -137,8 +137,7 @@ def _rebuild(world: World, upstream: str) -> None:
     """Give each of an upstream's tools its listed name and its manifest, by the configuration in `world`."""
     spec = world.upstreams[upstream]
     rows = list(models.Tool.objects.filter(upstream=upstream))
-    prefix = upstream if spec.prefix is None else spec.prefix
-    start = prefix if not prefix or prefix.endswith(("_", "-")) else f"{prefix}_"
+    start = reach.prefix(world, upstream)
     others = models.Tool.objects.exclude(upstream__in=[upstream, "dynamic"]).values_list("name", flat=True)
     listed = names.assign(
         {row.key: start + row.key.partition("/")[2] for row in rows},

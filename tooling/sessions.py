@@ -24,7 +24,7 @@ from tooling.models import Credential, Receipt, Revision, Session
 from tooling.telemetry import metrics
 
 FIRST_PROBE_SECONDS = 20
-IDLE = {"standing": timedelta(minutes=30), "handshake": timedelta(hours=24)}
+IDLE = {"standing": timedelta(minutes=30), "handshake": timedelta(hours=24), "api": timedelta(days=30)}
 NESTING = 16
 
 _recent: Cache[tuple[Session, float]] = Cache("session", 4096)

@@ -1,5 +1,6 @@
 """Get a home ready, so that every command works on a new one."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -50,10 +51,11 @@ def at_home(command: Callable[P, None]) -> Callable[P, None]:
         try:
             migrate()
             command(*args, **kwargs)
-            sealing.seal()  # There may be no server to do it.
+            with contextlib.suppress(db.Error):  # The command is done, whatever becomes of this.
+                sealing.seal()  # There may be no server to do it.
         except Problem as problem:
             raise click.ClickException(str(problem)) from None
-        except db.OperationalError as error:
+        except db.DatabaseError as error:
             raise click.ClickException(f"The database cannot be used: {error}") from None
 
     return run
