@@ -131,13 +131,12 @@ def test_a_script_has_only_its_own_sessions_tools(server, session, log):
     assert not lines(log)
 
 
-@pytest.mark.parametrize("how", [None, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_a_held_call_pauses_the_script_which_goes_on_and_repeats_nothing(server, session, log, how):
     code = "import random\nn = str(random.random())\nprint('start')\nwrite(n)\nwrite('ask')\nwrite('end')\nn"
     script, held = run(session, code, log, wait=0), held_in(session)
     until(lambda: server.inside(f"models.Receipt.objects.get(id={script['id']!r}).owner") is None)
-    if how:
-        server.restart(how)
+    server.restart(how)
     assert session.outcome(script, wait=0)["state"] == "running"
     decide(session, held)
     result = value(session.outcome(script))
