@@ -1,7 +1,6 @@
 """The installation's gauges, read from the database. No query's cost grows with the ledger."""
 
 import contextlib
-import contextvars
 import logging
 import shutil
 import time
@@ -45,7 +44,7 @@ def read() -> dict[Metric, dict[Labels, dict[int, float]]]:
         (metrics.approval_wait, [("approved",), ("denied",), ("expired",)]),
         *((metric, [()]) for metric in metrics.ALL if not metric.labels),
     ):
-        found[metric] = {labels: {VALUE: 0} for labels in expected} | found[metric]
+        found[metric] = {labels: {VALUE: 0.0} for labels in expected} | found[metric]
     return found
 
 
@@ -94,7 +93,7 @@ def free_bytes() -> int:
 def _drifted_sessions() -> int:
     global _counting
     if (_counting is None or _counting.done()) and time.monotonic() >= _rest_until:
-        _counting = _drift_counter.submit(contextvars.Context().run, runtime.with_database, _count_drifted)
+        _counting = _drift_counter.submit(runtime.with_database, _count_drifted)
         _counting.add_done_callback(_report)
         wait([_counting], DRIFT_PATIENCE)
     return _drifted

@@ -30,9 +30,11 @@ def doctor(server, **env):
 
 
 def test_a_new_home_has_no_fault(server):
-    levels, report = doctor(server, TOOLCRIB_HOME=str(server.folder / "new"), TOOLCRIB_DATABASE_URL="")
+    off = {"OTEL_TRACES_EXPORTER": "none", "OTEL_EXPORTER_OTLP_ENDPOINT": server.url}
+    levels, report = doctor(server, TOOLCRIB_HOME=str(server.folder / "new"), TOOLCRIB_DATABASE_URL="", **off)
     assert levels == {"database": "ok", "broker": "ok", "worker": "note", "upstreams": "note", "exporter": "ok"}
     assert "toolcrib serve" in report
+    assert "Traces are off" in report
 
 
 def test_a_running_installation_passes_and_its_collector_gets_a_span(server):

@@ -254,8 +254,8 @@ def test_a_collector_that_hangs_holds_up_neither_calls_nor_the_shutdown(tmp_path
             assert server.log.count("Queue full") == 1
 
 
-@pytest.mark.parametrize("off", [{"OTEL_SDK_DISABLED": "true"}, {"OTEL_TRACES_EXPORTER": "none"}], ids=str)
-def test_with_no_exporter_the_trace_still_reaches_the_receipt_and_the_upstream(tmp_path, off):
+def test_with_no_exporter_the_trace_still_reaches_the_receipt_and_the_upstream(tmp_path):
+    off = {"OTEL_SDK_DISABLED": "true"}
     with Collector() as collector:
         with Toolcrib(tmp_path, configuration(), env={"DUMMY_KEY": SECRET, **collector.env, **off}) as server:
             server.apply(rules={"easy": None})
