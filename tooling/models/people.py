@@ -4,7 +4,7 @@ from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
 from django.db import models
 from django.utils import timezone
 
-from tooling.core.roles import ROLES as ROLES
+from tooling.core.roles import ROLES
 from tooling.models.fields import JsonText
 
 
