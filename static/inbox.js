@@ -26,7 +26,6 @@
 
   function arrived() {
     for (const field of document.querySelectorAll("#decide textarea")) field.value = drafts.get(draftKey(field)) ?? field.value;
-    for (const row of rows()) row.ariaCurrent = row.dataset.row === byId("request")?.dataset.id ? "true" : null;
     const current = document.querySelector("[data-row][aria-current]");
     const list = current?.closest("ol");
     if (list) list.scrollTop = Math.max(Math.min(list.scrollTop, current.offsetTop), current.offsetTop + current.offsetHeight - list.clientHeight);
@@ -47,7 +46,6 @@
   function move(step) {
     const all = rows();
     const next = all[all.findIndex((row) => row.ariaCurrent) + step];
-    if (next) all.forEach((row) => (row.ariaCurrent = row === next ? "true" : null)); // so that quick presses add up
     (next ?? (step > 0 ? byId("beyond") : null))?.click();
   }
 
@@ -106,7 +104,11 @@
 
   document.addEventListener("input", ({ target }) => target.closest("#decide") && drafts.set(draftKey(target), target.value));
   document.addEventListener("focusout", ({ target }) => target.id === "note" && byId("deny-hint") && denying(false));
-  document.addEventListener("click", ({ target }) => target.id === "show-new" && showNew());
+  document.addEventListener("click", ({ target }) => {
+    if (target.id === "show-new") showNew();
+    const chosen = target.closest("[data-row]"); // It is marked before it has loaded, so that quick presses add up.
+    if (chosen) for (const row of rows()) row.ariaCurrent = row === chosen ? "true" : null;
+  });
   document.addEventListener("visibilitychange", startLooking);
   document.addEventListener("htmx:afterSwap", ({ target }) => {
     if (!["inbox", "request"].includes(target.id)) return;

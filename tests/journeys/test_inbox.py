@@ -41,7 +41,7 @@ def test_three_requests_are_decided_by_keyboard_while_new_ones_arrive(server, vi
     first, second, third = map(ask, ("first", "second", "third"))
     page = visit(server, "/inbox", "approver")
     look_at(page, first)
-    page.keyboard.press("j")
+    page.keyboard.type("jjk")
     look_at(page, second)
     page.keyboard.type("dNot a good")
     places = [row.bounding_box() for row in page.locator("[data-row]").all()]
