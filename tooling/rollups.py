@@ -22,7 +22,7 @@ from tooling.telemetry import metrics, tallies
 BATCH = 20_000  # events
 UNCOUNTED = 50_000  # the most events past the mark that a reader takes on
 # The caches whose misses cost an agent time. Upkeep uses the others too, even while nothing else happens.
-CACHES = {"catalog": "catalogs", "tool_list": "tool lists", "validator": "validators", "catalog_search": "searches"}
+CACHES = {"catalog": "catalogs", "tool_list": "tool lists", "validator": "validators"}
 
 _ENDINGS = tuple(
     f"call.{end}" for end in ("succeeded", "failed", "refused", "denied", "expired", "cancelled", "reconciled")

@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import date
 from functools import cached_property
 from urllib.parse import quote, urlencode
@@ -12,6 +13,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 
 from console.templatetags.console import entry_link, id_link, one_line
+from tooling import worlds
 from tooling.core.jsontext import Json
 from tooling.models import Event
 
@@ -69,7 +71,21 @@ SENTENCES = {
 }
 _TONES = {"call.denied": "bad", "call.unknown": "doubt", "pause.set": "wait", "tool.quarantined": "wait"}
 _TONES |= dict.fromkeys(("call.approved", "pause.lifted", "tool.accepted"), "good")
-_WITH_PAGES = ("upstreams", "tools", "checks", "groups", "agents", "rules")
+
+
+def _has_page(kind: str, name: str) -> bool:
+    """What was removed has only its history left."""
+    world = worlds.last_read()
+    names: dict[str, Iterable[str]] = {
+        "upstreams": world.upstreams,
+        "checks": [*world.checks, *world.function_checks],
+        "groups": world.group_names,
+        "agents": world.agents,
+        "rules": (rule.name for rule in world.rules),
+        "notices": world.notices,
+        "tools": (tool.full_name for tool in world.tools.values()),
+    }
+    return name in names.get(kind, ())
 
 
 def subject_link(subject: str) -> SafeString:
@@ -78,7 +94,7 @@ def subject_link(subject: str) -> SafeString:
         kind, name = "upstreams", name.removeprefix("upstream:")
     if not name:
         return one_line({"writes": "all writes"}.get(subject, subject))
-    url = f"/{kind}/{quote(name, safe='')}" if kind in _WITH_PAGES else f"/audit?{urlencode({'subject': subject})}"
+    url = f"/{kind}/{quote(name, safe='')}" if _has_page(kind, name) else f"/audit?{urlencode({'subject': subject})}"
     return format_html('the {} <a href="{}">{}</a>', kind.removesuffix("s"), url, one_line(name, 80))
 
 

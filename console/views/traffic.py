@@ -180,7 +180,7 @@ class Traffic:
     def failures(self) -> tuple[list[Failures], int]:
         """The commonest causes, with the unknown ones first, and how many other causes there are."""
         causes = [(key, total) for key, total in self._facets["tool"] if key.state in ERRORS]
-        ranked = sorted(causes, key=lambda item: (item[0].state != "unknown", -item[1].count, item[0]))[: ROWS + 4]
+        ranked = sorted(causes, key=lambda item: (item[0].state != "unknown", -item[1].count, item[0]))[:ROWS]
         examples = Receipt.objects.only("error_message").in_bulk([total.latest for _, total in ranked] or [""])
         return [
             Failures(

@@ -132,6 +132,7 @@ def test_why_shows_the_configuration_as_it_was_and_who_set_it(server):
     then = "maria added the rule no-echo", "The first wording.", "What changed next omar removed the rule no-echo"
     page = read(server, "/why", tool="desk_echo", user="grace")
     in_order(page, "denied by rule Hidden from 1 session", *then, "Shown to 1 session", "denied_by_rule", *then)
+    assert link(source(server, "/audit", actor="maria"), "no-echo") == "/audit?subject=rules.no-echo"
 
 
 def test_why_names_who_paused_and_what_was_never_granted(server):

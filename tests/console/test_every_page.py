@@ -85,9 +85,9 @@ def grow(server, times):
     """More of everything that a page lists."""
     session, names = server.did.session, [f"more-{times}-{n}" for n in range(times)]
     server.apply(
-        agents=dict.fromkeys(names, {"groups": ["desk"]}),
-        groups=dict.fromkeys(names, {"tools": ["desk_*"]}),
-        rules=dict.fromkeys(names, {"tools": ["desk_image"], "action": "ask"}),
+        agents={name: {"groups": ["desk"]} for name in names},
+        groups={name: {"tools": ["desk_*"]} for name in names},
+        rules={name: {"tools": ["desk_image"], "action": "ask"} for name in names},
     )
     for n, name in enumerate(names):
         server.inside(f"add_user({name!r}, 'viewer', [])")

@@ -120,8 +120,14 @@ def test_nothing_is_written_while_nothing_happens(home):
 
 def test_a_range_keeps_only_its_own_periods(home):
     inside(home, settle)
+    home.inside("ledger.sql.execute('UPDATE tooling_rollup SET start = start - 7200 WHERE step = 60')")
+    home.inside("approvals.cancel(models.Receipt.objects.filter(state='held').latest('id').id, 'admin').state")
+    inside(home, settle)
+    left = home.inside("list(models.Rollup.objects.filter(step=60).values_list('start', flat=True))")
+    inside(home, start_again)
+    inside(home, settle)
     oldest = home.inside("models.Rollup.objects.filter(step=60).earliest('start').start")
-    assert datetime.now(UTC).timestamp() - oldest < 65 * 60
+    assert datetime.now(UTC).timestamp() - min([oldest, *left]) < 65 * 60
 
 
 def test_pruned_receipts_leave_the_figures(tmp_path):
