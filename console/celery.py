@@ -10,10 +10,12 @@ from django.conf import settings
 
 from tooling import tasks
 
+_TIMEOUTS = {"socket_timeout": 3, "socket_connect_timeout": 3}  # A broker that hangs must count as away.
+
 app = Celery("toolcrib", broker=settings.BROKER_URL or "memory://localhost", fixups=[])
 app.set_default()
 app.conf.update(
-    broker_transport_options={} if settings.BROKER_URL else {"polling_interval": 0.05},
+    broker_transport_options=_TIMEOUTS if settings.BROKER_URL else {"polling_interval": 0.05},
     broker_connection_retry_on_startup=True,
     broker_connection_max_retries=None,
     task_default_queue="toolcrib",

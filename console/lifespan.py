@@ -24,7 +24,17 @@ async def running() -> AsyncIterator[None]:
                 tasks.sweep("1")
                 metrics.last_sweep.mark(time.time())  # The first of its own is still to come.
                 gc.freeze()  # What start-up made lives for good, so the collector need not walk it again.
-                yield
+                sweeping = asyncio.create_task(_keep_sweeping())
+                try:
+                    yield
+                finally:
+                    sweeping.cancel()
+
+
+async def _keep_sweeping() -> None:
+    while True:
+        await asyncio.sleep(1)
+        tasks.sweep_if_overdue()
 
 
 @asynccontextmanager

@@ -54,8 +54,10 @@ if _database["ENGINE"].endswith("sqlite3"):
         "init_command": ";".join(f"PRAGMA {pragma}" for pragma in _pragmas),
     }
 else:
-    _database["OPTIONS"] = {"connect_timeout": 5, **_database.get("OPTIONS", {})}
-DATABASES = {"default": _database}
+    # A connection to a host that has vanished breaks within seconds, and not after the system's quarter of an hour.
+    _patience = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
+    _database["OPTIONS"] = _patience | _database.get("OPTIONS", {})
+DATABASES = {"default": _database | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}  # for console/lanes.py
 
 _public = urlsplit(PUBLIC_URL)
 ALLOWED_HOSTS = ["127.0.0.1", "localhost", "[::1]", _public.netloc.removesuffix(f":{_public.port}")]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 
-from tooling import gateway, runtime, watches, worlds
+from tooling import gateway, processes, runtime, watches, worlds
 from tooling.core import jsontext
 from tooling.core.errors import Unavailable
 from tooling.core.jsontext import Json
@@ -39,8 +39,10 @@ async def wait(receipt: Receipt, seconds: float) -> Receipt:
 async def lost(receipt: Receipt) -> None:
     """The outcome will not reach the caller, so an identical call is a re-send."""
     if receipt.state != "refused" and (receipt.effect != "read" or receipt.approval):
-        with contextlib.suppress(Unavailable):
+        try:
             await writer.commit(receipts.set_caller, receipt.id, LOST)
+        except Unavailable:
+            processes.untold.add(receipt.id)
 
 
 async def telling(receipt: Receipt, *, earlier: bool) -> None:

@@ -45,8 +45,11 @@ def find(receipt_id: str) -> Receipt:
 @contextmanager
 def _locked(receipt_id: str) -> Iterator[Receipt]:
     find(receipt_id)
+    rows = Receipt.objects.select_for_update(no_key=True)
     with transaction.atomic():
-        yield Receipt.objects.select_for_update(no_key=True).get(id=receipt_id)
+        # A script's inner calls first, as when one of them ends and wakes the script. The other order would deadlock.
+        list(rows.filter(parent=receipt_id, state__in=("held", "queued")).order_by("id").values_list("id"))
+        yield rows.get(id=receipt_id)
 
 
 def _move(receipt: Receipt, state: str, **changes: object) -> Receipt:

@@ -4,12 +4,15 @@ import asyncio
 import logging
 import time
 import weakref
+from collections import Counter
 from datetime import timedelta
 from typing import Any
 
+from django import db
+from django.conf import settings
 from django.utils import timezone
 
-from tooling import hints, logged, permission, runtime, secrets, upstreams, vault, worlds
+from tooling import hints, logged, permission, processes, runtime, secrets, upstreams, vault, worlds
 from tooling.bindings import mcp, python, sandbox
 from tooling.bindings.job import Job
 from tooling.core import jsontext, lifecycle, limits, redaction, visibility
@@ -17,8 +20,9 @@ from tooling.core.errors import Failure, NoAnswer, NotSent, Rejected, Unavailabl
 from tooling.core.jsontext import Json
 from tooling.core.python_tools import Pending
 from tooling.core.world import Manifest
-from tooling.ledger import events, receipts, writer
+from tooling.ledger import admission, events, receipts, writer
 from tooling.models import Receipt
+from tooling.models.ledger import LOST
 from tooling.telemetry import metrics, spans
 from tooling.transports.caller import Caller
 
@@ -44,6 +48,28 @@ def claim(receipt: Receipt, manifest: Manifest) -> Json:
         "started_at": started_at,
         "deadline_at": deadline_at,
     }
+
+
+async def accept(draft: admission.Draft) -> Receipt | None:
+    """Commit `admission.admit`. If the caller is told that nothing was run, nothing will be."""
+    if processes.untold:  # This may be the re-send of one of them.
+        await runtime.blocking(processes.heartbeat)
+    try:
+        return await writer.commit(admission.admit, draft)
+    except writer.Unconfirmed:
+        runtime.spawn(writer.insist(_withdraw, draft.receipt.id))
+        raise
+
+
+def _withdraw(receipt_id: str) -> None:
+    message = "The database went away as this call was accepted, so it did not run."
+    for receipt in Receipt.objects.filter(id=receipt_id).exclude(state="refused"):
+        if receipt.step:  # Another process has gone on with it, so all that is left is to know a re-send.
+            receipts.set_caller(receipt_id, LOST)
+        elif receipt.state == "running":
+            receipts.move(receipt, "failed", error_code="upstream_error", error_message=message)
+        else:
+            receipts.move(receipt, "cancelled", error_code="cancelled", error_message=message)
 
 
 async def run(job: Job) -> float:
@@ -78,6 +104,8 @@ async def _attempt(job: Job) -> Json | Pending | Failure | None:
                 return failure
             except Exception:
                 log.exception("The attempt at %s broke", job.receipt.id)
+                if not job.confirmed:
+                    return NotSent("The gateway failed before the call could be sent.")
                 return NoAnswer("The gateway failed while the call was under way.")
     except TimeoutError:
         return None
@@ -114,10 +142,10 @@ async def _settle(job: Job, outcome: Json | Pending | Failure, upstream_ms: floa
         state, changes = await asyncio.to_thread(_after_result, job, outcome, encoded)
     else:
         state, changes = _after_result(job, outcome, encoded)
-    moved = await _persist(receipts.move, receipt, state, upstream_ms=upstream_ms, **changes)
+    moved = await writer.insist(_move, receipt, state, "upstream_ms", upstream_ms=upstream_ms, **changes)
     if moved is None:
         # Someone gave it up meanwhile. What came is still worth knowing to whoever must reconcile it.
-        await _persist(
+        await writer.insist(
             events.record,
             "call.late_outcome",
             {"outcome": state, "sent": not isinstance(outcome, NotSent)},
@@ -129,15 +157,10 @@ async def _settle(job: Job, outcome: Json | Pending | Failure, upstream_ms: floa
         asyncio.get_running_loop().call_later(lifecycle.back_off(receipt.attempt), hints.send, "run_call", receipt.id)
 
 
-async def _persist(write: Any, *args: Any, **kwargs: Any) -> Any:
-    """An outcome in hand is not dropped because the database is away for a while."""
-    while True:
-        try:
-            return await writer.commit(write, *args, **kwargs)
-        except Unavailable:
-            if runtime.stopping.is_set():
-                raise
-            await asyncio.sleep(0.5)
+def _move(receipt: Receipt, state: str, mark: str, **changes: Any) -> Receipt | None:
+    """A move that knows itself, by the field `mark`, if it is made again after a commit whose answer was lost."""
+    made = {"id": receipt.id, "step": receipt.step + 1, "state": state, mark: changes[mark]}
+    return receipts.move(receipt, state, **changes) or Receipt.objects.filter(**made).first()
 
 
 def _redacted(job: Job, result: Json) -> Json:
@@ -200,11 +223,22 @@ async def _park(job: Job, pending: Pending, upstream_ms: float) -> None:
             receipt = receipts.move(job.receipt, "running", kind="call.parked", parked=True, upstream_ms=upstream_ms)
         return bool(receipt) and receipts.release(job.receipt.id, handle, timezone.now() + timedelta(seconds=after))
 
-    woken = await _persist(park)
+    woken = await writer.insist(park)
     asyncio.get_running_loop().call_later(0 if woken else after, hints.send, "run_call", job.receipt.id)
 
 
 _resuming: set[str] = set()
+_resumed: Counter[str] = Counter()
+
+
+def _shares(agent: str, tool_key: str) -> tuple[str, str]:
+    return f"agent {agent}", f"upstream {tool_key.partition('/')[0]}"
+
+
+def has_room(agent: str, tool_key: str) -> bool:
+    """Past its limits a process leaves a waiting receipt in the database, for the sweep to offer again."""
+    most = max(settings.MAX_CALLS // 2, 1)
+    return _resumed[""] < settings.MAX_CALLS and all(_resumed[share] < most for share in _shares(agent, tool_key))
 
 
 async def resume(receipt_id: str, via: str = "database") -> None:
@@ -214,17 +248,27 @@ async def resume(receipt_id: str, via: str = "database") -> None:
     _resuming.add(receipt_id)
     try:
         job = await runtime.blocking(_load, receipt_id)
-        if job is None:
-            return
+        # A script's inner call uses the room of the script that waits for it.
+        if job and (job.receipt.parent or has_room(job.receipt.agent, job.receipt.tool_key)):
+            await _go_on(job, via)
+    except (db.OperationalError, db.InterfaceError, Unavailable):
+        log.debug("%s waits for the database", receipt_id)  # The sweep offers it again.
+    finally:
+        _resuming.discard(receipt_id)
+
+
+async def _go_on(job: Job, via: str) -> None:
+    shares = "", *_shares(job.receipt.agent, job.receipt.tool_key)
+    _resumed.update(shares)
+    try:
         owner = await upstreams.owner(job.world, job.receipt.tool_key.partition("/")[0], job.receipt.session_id)
         logged.working_on(job.receipt, job.arguments)
         with spans.resumed(job.receipt, via):
             if await (_claim_poll if job.receipt.parked else _claim_queued)(job, owner):
-                _resuming.discard(receipt_id)
                 with spans.rerun(job.receipt):
                     await run(job)
     finally:
-        _resuming.discard(receipt_id)
+        _resumed.subtract(shares)
 
 
 def _load(receipt_id: str) -> Job | None:
@@ -255,17 +299,28 @@ async def _claim_queued(job: Job, owner: str) -> bool:
         await writer.commit(receipts.hand_to, receipt, owner)
         return False
     changes = claim(receipt, job.manifest)
-    claimed = await writer.commit(receipts.move, receipt, "running", data={"attempt": changes["attempt"]}, **changes)
+    try:
+        claimed = await writer.commit(
+            _move, receipt, "running", "owner", data={"attempt": changes["attempt"]}, **changes
+        )
+    except writer.Unconfirmed:  # If it was not taken, it is judged afresh when it is next offered.
+        claimed = await writer.insist(_taken, receipt.id, receipt.step + 1)
     runtime.fault_point("after_claim")
     job.receipt = claimed or receipt
     return claimed is not None
 
 
+def _taken(receipt_id: str, step: int) -> Receipt | None:
+    return Receipt.objects.filter(id=receipt_id, step=step, state="running", owner=runtime.PROCESS).first()
+
+
 async def _claim_poll(job: Job, owner: str) -> bool:
     receipt = job.receipt
-    if (
-        not await writer.commit(receipts.hand_to, receipt, owner, taken=owner == runtime.PROCESS)
-        or owner != runtime.PROCESS
+    if owner != runtime.PROCESS:
+        await writer.commit(receipts.hand_to, receipt, owner)
+        return False
+    if not await writer.insist(
+        lambda: receipts.hand_to(receipt, owner, taken=True) or _taken(receipt.id, receipt.step)
     ):
         return False
     reason = visibility.recheck(job.world, receipt.agent, receipt.tool_key, job.manifest, time.time())

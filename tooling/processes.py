@@ -8,17 +8,20 @@ import filelock
 from django.conf import settings
 from django.utils import timezone
 
-from tooling import runtime
+from tooling import outages, runtime
+from tooling.ledger import receipts
 from tooling.models import Process
+from tooling.models.ledger import LOST
 
-HEARTBEAT_SECONDS = 2
 LEASE = timedelta(seconds=15)
+STEADY_SECONDS = 5
 
 _FOLDER: Path = settings.HOME / "processes"
 _alive = filelock.FileLock(_FOLDER / runtime.PROCESS, thread_local=False)
-_renewed_at = 0.0
+_renewed_at = _steady_since = 0.0
 has_company = True  # whether other processes were alive at the last heartbeat
 lives = 0  # rises whenever this process finds that it had been given up for dead
+untold: set[str] = set()  # receipts whose callers left without an outcome while the database was away
 
 
 def join() -> None:
@@ -26,18 +29,36 @@ def join() -> None:
     heartbeat()
 
 
+def heartbeat_seconds() -> float:
+    """Shorter in company, where a write that may be a re-send waits for a sign of life from its twin's process."""
+    return 0.5 if has_company else 2
+
+
 def heartbeat() -> None:
-    global _renewed_at, lives, has_company
+    global _renewed_at, _steady_since, lives, has_company
     now = time.monotonic()
+    for receipt_id in list(untold):  # First, since others take a heartbeat to mean that these callers still wait.
+        receipts.set_caller(receipt_id, LOST)
+        untold.discard(receipt_id)
     if not Process.objects.filter(id=runtime.PROCESS).update(seen_at=timezone.now()):
         Process.objects.get_or_create(id=runtime.PROCESS)
         lives += 1
-    _renewed_at, has_company = now, Process.objects.count() > 1
+    has_company = Process.objects.count() > 1
+    if time.monotonic() - _renewed_at > STEADY_SECONDS:
+        _steady_since = time.monotonic()
+    _renewed_at = now
+    outages.heard()
 
 
 def lease_is_safe() -> bool:
     """False after a freeze or an outage, when others may be about to take over this process's work."""
     return time.monotonic() - _renewed_at < LEASE.total_seconds() - 5
+
+
+def _may_judge() -> bool:
+    """After an outage of the database every lease has lapsed. The first process back gives the others time to renew."""
+    now = time.monotonic()
+    return not _renewed_at or now - _renewed_at < STEADY_SECONDS < now - _steady_since
 
 
 def leave() -> None:
@@ -52,7 +73,7 @@ def bury_the_dead() -> None:
     for process in others.all():
         if _released(_FOLDER / process.id):
             others.filter(id=process.id).delete()
-        elif process.seen_at < timezone.now() - LEASE:
+        elif process.seen_at < timezone.now() - LEASE and _may_judge():
             others.filter(id=process.id, seen_at=process.seen_at).delete()
 
 

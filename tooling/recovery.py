@@ -14,6 +14,7 @@ from tooling.models import Payload, Process, Receipt, Secret
 from tooling.models.ledger import LOST
 
 OVERDUE = timedelta(seconds=20)  # past its deadline by this much, a call has been dropped by a live owner
+UNHEARD = timedelta(seconds=5)  # due for this long, a call's hints have reached no worker with room for it
 BATCH = 500
 
 
@@ -43,8 +44,8 @@ def _take_back(receipt: Receipt) -> None:
 def resend_hints() -> None:
     late = timezone.now() - timedelta(seconds=0.5)
     waiting = Receipt.objects.filter(state__in=("queued", "running"), owner=None, due_at__lt=late)
-    for receipt_id in waiting.order_by("due_at").values_list("id", flat=True)[:BATCH]:
-        hints.send("run_call", receipt_id)
+    for receipt_id, due_at in waiting.order_by("due_at").values_list("id", "due_at")[:BATCH]:
+        (hints.take if due_at and due_at < late - UNHEARD else hints.send)("run_call", receipt_id)
 
 
 def cancelled_among(receipt_ids: list[str]) -> list[str]:

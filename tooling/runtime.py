@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from django import db
 
+from tooling import outages
 from tooling.core import ids
 
 P = ParamSpec("P")
@@ -24,9 +25,14 @@ stopping = threading.Event()
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
 _tasks: set[asyncio.Task[Any]] = set()
+# Each of these threads keeps one connection to the database. docs/deployment.md adds them up.
 _readers = ThreadPoolExecutor(4, "database")
+_slow_readers = ThreadPoolExecutor(4, "aside")
 _chores = ThreadPoolExecutor(3, "chore")
 _busy: set[str] = set()
+_awaited: set[asyncio.Future[Any]] = set()
+_thread = threading.local()
+_breaks = 0  # how often a connection has broken
 
 
 def attach() -> None:
@@ -71,23 +77,52 @@ def _forget(task: asyncio.Task[Any]) -> None:
 
 def with_database(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """For threads that keep their connection: drop it after a fault, so that the next use reconnects."""
+    global _breaks
+    if getattr(_thread, "breaks", 0) != _breaks:  # What broke another thread's connection has broken this one.
+        _thread.breaks = _breaks
+        db.connection.close()
     try:
         return function(*args, **kwargs)
-    except (db.OperationalError, db.InterfaceError):
+    except (db.OperationalError, db.InterfaceError) as error:
+        _breaks += lost_connection(error)
         db.connection.close()
         raise
 
 
+def lost_connection(error: Exception) -> bool:
+    """Whether PostgreSQL is out of reach, as against refusing one statement."""
+    if db.connection.vendor == "sqlite" or not isinstance(error, db.OperationalError | db.InterfaceError):
+        return False
+    return (getattr(error.__cause__, "sqlstate", None) or "08").startswith(("08", "57P"))
+
+
 async def blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    context = contextvars.copy_context()
-    return await asyncio.get_running_loop().run_in_executor(
-        _readers, lambda: context.run(lambda: with_database(function, *args, **kwargs))
-    )
+    return await _in_thread(_readers, lambda: with_database(function, *args, **kwargs))
 
 
 async def aside(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """For work that is slow, or that itself waits on the loop, and so must not tie up the call path's threads."""
-    return await asyncio.to_thread(lambda: with_database(function, *args, **kwargs))
+    return await _in_thread(_slow_readers, lambda: with_database(function, *args, **kwargs))
+
+
+async def _in_thread(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    if not outages.away:
+        done = asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
+        _awaited.add(done)
+        try:
+            return await done
+        except asyncio.CancelledError:
+            if done in _awaited:
+                raise
+        finally:
+            _awaited.discard(done)
+    raise db.OperationalError("The database is not answering.")
+
+
+@outages.at_start
+def _stop_waiting() -> None:
+    while _awaited:
+        _awaited.pop().cancel()  # which also withdraws work that has not started
 
 
 def chore(function: Callable[[], object]) -> None:

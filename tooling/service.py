@@ -5,8 +5,11 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from django import db
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
 
 from tooling import (
     checks,
@@ -14,6 +17,7 @@ from tooling import (
     errands,
     hints,
     keys,
+    outages,
     processes,
     recovery,
     registry,
@@ -28,6 +32,13 @@ from tooling.core.errors import Unavailable
 from tooling.ledger import sealing, sql
 
 log = logging.getLogger(__name__)
+_lease = ThreadPoolExecutor(1, "lease")  # so that no queue of other work can make the lease lapse
+
+
+def _bound_locks(connection: BaseDatabaseWrapper, **_: object) -> None:
+    """A process that freezes inside a transaction must lose its locks before the others' callers lose patience."""
+    if connection.vendor == "postgresql":
+        connection.connection.execute("SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'")
 
 
 def _join() -> None:
@@ -50,22 +61,26 @@ def begin_stopping() -> None:
 async def serving() -> AsyncIterator[None]:
     runtime.attach()
     runtime.stopping.clear()
+    connection_created.connect(_bound_locks)
     await runtime.blocking(_join)
     hints.enabled = True
     duties = [
         asyncio.create_task(_every(seconds, duty))
         for seconds, duty in (
             (0.1, watches.receipts.poll),
-            (0.05, _take_handed_over),
+            (0.05, _take_handed_over_quickly),
             (0.05, errands.collect),
             (0.5, _follow_world),
             (1, watches.sessions.poll),
             (1, upstreams.close_unused),
             (1, _stop_cancelled),
-            (processes.HEARTBEAT_SECONDS, lambda: asyncio.to_thread(runtime.with_database, processes.heartbeat)),
+            (2, _take_handed_over),
             (10, lambda: runtime.blocking(_save_uses)),
         )
     ]
+    duties.append(asyncio.create_task(_keep_lease()))
+    if db.connection.vendor != "sqlite":
+        duties.append(asyncio.create_task(outages.listen()))
     try:
         yield
     finally:
@@ -96,6 +111,13 @@ async def _every(seconds: float, duty: Callable[[], Awaitable[object]]) -> None:
         await asyncio.sleep(max(seconds, min((time.monotonic() - started) * 5, 0.5)))
 
 
+async def _keep_lease() -> None:
+    while True:
+        await asyncio.sleep(processes.heartbeat_seconds())
+        with contextlib.suppress(db.Error):  # The other duties report it.
+            await asyncio.wrap_future(_lease.submit(runtime.with_database, processes.heartbeat))
+
+
 async def _follow_world() -> None:
     global _followed
     serial = (await runtime.blocking(worlds.latest)).serial
@@ -108,13 +130,19 @@ _followed = -1
 
 
 async def _take_handed_over() -> None:
-    """Other processes queue here the calls that need a connection which this one holds."""
-    if processes.has_company and upstreams.holds_connections():
-        mine = (
-            "SELECT id FROM tooling_receipt WHERE state IN ('queued', 'running') AND owner = %s AND due_at IS NOT NULL"
-        )
-        for (receipt_id,) in await runtime.blocking(sql.rows, mine, runtime.PROCESS):
+    """Other processes queue here the calls that need a connection which this one holds, or is on record as holding."""
+    mine = (
+        "SELECT id, parent, agent, tool_key FROM tooling_receipt"
+        " WHERE state IN ('queued', 'running') AND owner = %s AND due_at IS NOT NULL ORDER BY due_at"
+    )
+    for receipt_id, parent, agent, tool_key in await runtime.blocking(sql.rows, mine, runtime.PROCESS):
+        if parent or dispatch.has_room(agent, tool_key):
             runtime.spawn(dispatch.resume(receipt_id))
+
+
+async def _take_handed_over_quickly() -> None:
+    if processes.has_company and upstreams.holds_connections():
+        await _take_handed_over()
 
 
 async def _stop_cancelled() -> None:

@@ -22,6 +22,9 @@ CHORES = {
         tallies.forget_idle,
     ),
 }
+OVERDUE_SECONDS = 2
+
+_swept_at = dict.fromkeys(CHORES, time.monotonic())
 
 
 @shared_task(ignore_result=True)
@@ -43,5 +46,17 @@ def send_notice(delivery_id: str) -> None:
 def sweep(period: str) -> None:
     if period == "3":  # Not at every sweep, since an idle process would then write every second.
         metrics.last_sweep.mark(time.time())
-    for chore in CHORES[int(period)]:
+    _sweep(int(period))
+
+
+def _sweep(period: int) -> None:
+    _swept_at[period] = time.monotonic()
+    for chore in CHORES[period]:
         runtime.chore(chore)
+
+
+def sweep_if_overdue() -> None:
+    """Sweeps come through the broker, and must go on without it."""
+    for period, at in _swept_at.items():
+        if time.monotonic() - at > period + OVERDUE_SECONDS:
+            _sweep(period)

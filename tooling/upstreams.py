@@ -111,6 +111,8 @@ def _holder(world: World, upstream: str, session_id: str) -> str | None:
 
 async def owner(world: World, upstream: str, session_id: str) -> str:
     """The process that must send this session's requests. The first to ask keeps the connection while it lives."""
+    if processes.lives and not processes.lease_is_safe():  # It may have been given up for dead, and not know yet.
+        await runtime.blocking(processes.heartbeat)
     holder = _holder(world, upstream, session_id)
     if holder is None or _mine.get((upstream, holder), (None,))[0] == processes.lives:
         return runtime.PROCESS

@@ -52,7 +52,7 @@ def run(folder, kills, seed):
         for done in work:
             done.result()
         until(lambda: not any(server.get(f"/receipts?state={state}")["items"] for state in OPEN), 30)
-        faults, counts = compare(story, _receipts(server), Counter(json.loads(line)["key"] for line in lines(log)))
+        faults, counts = compare(story, all_receipts(server), Counter(json.loads(line)["key"] for line in lines(log)))
         verified = server.run("ledger", "verify", check=False)
         return faults + [verified.stdout + verified.stderr] * bool(verified.returncode), counts
 
@@ -141,7 +141,7 @@ def _approve(server, story, callers):
         time.sleep(0.05)
 
 
-def _receipts(server):
+def all_receipts(server):
     found, cursor = [], ""
     while cursor is not None:
         page = server.get("/receipts", params={"limit": 200, "cursor": cursor})

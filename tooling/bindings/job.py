@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from django.utils import timezone
@@ -21,6 +21,8 @@ class Job:
     world: World
     handle: Any = None
     caller: Caller | None = None
+    lives: int = field(default_factory=lambda: processes.lives)
+    confirmed: bool = False  # Until it is, nothing has been sent.
 
     @property
     def seconds_left(self) -> float:
@@ -29,7 +31,7 @@ class Job:
 
     async def confirm_claim(self) -> None:
         """The last step before sending. A process that was frozen past its lease may have lost the receipt."""
-        if not processes.lease_is_safe() or processes.lives > 1:
+        if not processes.lease_is_safe() or processes.lives != self.lives:
             mine = Receipt.objects.filter(id=self.receipt.id, step=self.receipt.step, owner=runtime.PROCESS)
             try:
                 await runtime.blocking(processes.heartbeat)
@@ -41,3 +43,4 @@ class Job:
         if not self.seconds_left:
             raise NotSent("The deadline passed before the call could be sent.", "timeout")
         runtime.fault_point("before_send")
+        self.confirmed = True

@@ -79,7 +79,7 @@ class StateHold:
         values = {"values": vault.lock(self._values, self._session)} if keep else {}
         mine = ToolState.objects.filter(pk=self._session, holder=self._receipt)
         try:
-            await writer.commit(mine.update, holder=None, **values)
+            await writer.insist(mine.update, holder=None, **values)
         except Unavailable:
             raise NoAnswer("The tool ran, but its state could not be saved.", "tool_error") from None
         finally:

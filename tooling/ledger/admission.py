@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
+from django.db import connection
 from django.utils import timezone
 
 from tooling import runtime
@@ -13,13 +14,14 @@ from tooling.core import jsontext, lifecycle
 from tooling.core.errors import Conflict
 from tooling.core.jsontext import Json
 from tooling.core.rules import Rule
-from tooling.ledger import events, receipts, sql
-from tooling.models import Process, RateUse, Receipt, Session
+from tooling.ledger import events, receipts, sql, writer
+from tooling.models import RateUse, Receipt, Session
 from tooling.models.ledger import LOST
 
 RESEND_WINDOW = timedelta(minutes=10)
 DENIAL_WINDOW = timedelta(minutes=5)
 REFUSED_ARGUMENT_CHARACTERS = 2000
+RATE_LOCK = 0x72617465
 
 
 class Refusal(NamedTuple):
@@ -46,6 +48,8 @@ class Draft(NamedTuple):
 def admit(draft: Draft) -> Receipt | None:
     """The new receipt, or the earlier one that this call re-sends. None means that it is too soon to tell."""
     receipt, refusal = draft.receipt, draft.refusal
+    if writer.unconfirmed and (written := Receipt.objects.filter(id=receipt.id).first()):
+        return written
     if receipt.idempotency_key is not None:
         keyed = (
             "SELECT id FROM tooling_receipt WHERE session_id = %s AND idempotency_key = %s"
@@ -56,13 +60,11 @@ def admit(draft: Draft) -> Receipt | None:
                 raise Conflict("That idempotency key was used for a call whose receipt was pruned. Nothing was run.")
             return Receipt.objects.get(id=earlier)
     elif receipt.caller and not refusal:
-        for twin in _twins(receipt):
-            if twin.caller == LOST:
-                events.record("call.resent", {"session": receipt.session_id}, receipt_id=twin.id)
-                return twin
-            # Its caller waits in another process, unless that has just died. Its next heartbeat will tell.
-            if twin.is_open and not Process.objects.filter(id=twin.caller, seen_at__gt=receipt.created_at).exists():
+        for twin, caller in _twins(receipt):
+            if caller != LOST:  # It waits in another process, unless that has just died. A heartbeat will tell.
                 return None
+            events.record("call.resent", {"session": receipt.session_id}, receipt_id=twin)
+            return Receipt.objects.get(id=twin)
     refusal = refusal or unreconciled(receipt, draft.session, draft.unknown_blocks)
     refusal = (
         refusal or (_just_denied(receipt) if receipt.state == "held" else None) or _take_rates(receipt, draft.rates)
@@ -82,22 +84,23 @@ def admit(draft: Draft) -> Receipt | None:
     return receipts.create(refused, None, refusal.data)
 
 
-def _twins(receipt: Receipt) -> list[Receipt]:
+def _twins(receipt: Receipt) -> list[tuple[str, str]]:
     """Identical calls whose outcome did not reach their caller, then those whose caller may be gone."""
+    same = receipt.fingerprint, runtime.PROCESS, receipt.resend_scope
     found = sql.rows(
         "SELECT id FROM tooling_receipt WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
         " AND resend_scope = %s",
-        *(receipt.fingerprint, runtime.PROCESS, receipt.resend_scope),
+        *same,
     )
     if not found:
         return []
-    recent = timezone.now() - RESEND_WINDOW
-    twins = (
-        twin
-        for twin in Receipt.objects.filter(id__in=[row[0] for row in found]).order_by("id")
-        if twin.state != "cancelled" and (twin.finished_at is None or twin.finished_at > recent)
+    twins = sql.rows(
+        "SELECT id, caller FROM tooling_receipt WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
+        " AND resend_scope = %s AND state <> 'cancelled' AND (finished_at IS NULL OR caller = %s AND finished_at > %s)"
+        " AND caller NOT IN (SELECT id FROM tooling_process WHERE seen_at > %s) ORDER BY id",
+        *(*same, LOST, timezone.now() - RESEND_WINDOW, receipt.created_at),
     )
-    return sorted(twins, key=lambda twin: twin.caller != LOST)
+    return sorted(twins, key=lambda twin: twin[1] != LOST)
 
 
 def unreconciled(receipt: Receipt, session: Session, blocks: bool) -> Refusal | None:
@@ -129,7 +132,9 @@ def _just_denied(receipt: Receipt) -> Refusal | None:
 
 
 def _take_rates(receipt: Receipt, rules: Sequence[Rule]) -> Refusal | None:
-    """A sliding window. Two processes that take the same number clash on a constraint, and the loser tries again."""
+    """A sliding window, which processes count in by turns."""
+    if rules and connection.vendor != "sqlite":  # One lock for all rules, since batches would deadlock over several.
+        sql.rows("SELECT pg_advisory_xact_lock(%s)", RATE_LOCK)
     now, taken = time.time(), []
     for rule in rules:
         key, (count, seconds) = f"{rule.name}/{receipt.agent}", rule.rate
