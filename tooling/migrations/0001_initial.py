@@ -401,24 +401,6 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
-            name="Payload",
-            fields=[
-                (
-                    "receipt",
-                    models.OneToOneField(
-                        on_delete=django.db.models.deletion.CASCADE,
-                        primary_key=True,
-                        serialize=False,
-                        to="tooling.receipt",
-                    ),
-                ),
-                ("arguments", models.BinaryField(null=True)),
-                ("handle", models.BinaryField(null=True)),
-                ("result", models.BinaryField(null=True)),
-                ("expires_at", models.DateTimeField(db_index=True, null=True)),
-            ],
-        ),
-        migrations.CreateModel(
             name="NoticeCursor",
             fields=[
                 (
@@ -636,6 +618,31 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="Payload",
+            fields=[
+                (
+                    "receipt",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        serialize=False,
+                        to="tooling.receipt",
+                    ),
+                ),
+                ("arguments", models.BinaryField(null=True)),
+                ("handle", models.BinaryField(null=True)),
+                ("result", models.BinaryField(null=True)),
+                ("expires_at", models.DateTimeField(null=True)),
+            ],
+            options={
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("expires_at__isnull", False)), fields=["expires_at"], name="payload_expiry"
+                    )
+                ],
+            },
         ),
         migrations.CreateModel(
             name="Delivery",

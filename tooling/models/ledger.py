@@ -119,7 +119,10 @@ class Payload(models.Model):
     arguments = models.BinaryField(null=True)
     handle = models.BinaryField(null=True)  # what a parked call is polled with
     result = models.BinaryField(null=True)
-    expires_at = models.DateTimeField(null=True, db_index=True)
+    expires_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["expires_at"], condition=Q(expires_at__isnull=False), name="payload_expiry")]
 
 
 class Event(models.Model):
