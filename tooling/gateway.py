@@ -22,7 +22,7 @@ from tooling.core.catalog import Entry
 from tooling.core.errors import Busy, Conflict, Failure, Problem, Unavailable
 from tooling.core.jsontext import Json
 from tooling.core.world import Manifest, World
-from tooling.ledger import admission, events, writer
+from tooling.ledger import admission, events, receipts, writer
 from tooling.ledger.admission import Draft, Refusal
 from tooling.models import Receipt, Session
 from tooling.telemetry import metrics, spans
@@ -186,7 +186,7 @@ def _draft(found: _Found) -> Receipt:
     name, redactor = jsontext.storable(call.tool, 128), secrets.redactor(found.world)
     named = key or next((tool.key for tool in found.world.tools.values() if tool.name == name), "")
     readable = not found.refusal or not arguments.too_deep(call.arguments)
-    return Receipt(
+    return receipts.draft(
         id=ids.new("rcp"),
         session_id=session.id,
         revision=session.revision,

@@ -29,6 +29,10 @@ def _dotenv_stamp() -> tuple[int, int] | None:
     return stat.st_mtime_ns, stat.st_size
 
 
+def _stamp_for(world: World) -> tuple[int, int] | None:
+    return _dotenv_stamp() if world.variables else None
+
+
 @functools.lru_cache(maxsize=1)
 def _dotenv(stamp: tuple[int, int] | None) -> dict[str, str | None]:
     return dotenv_values(_DOTENV, encoding="utf-8-sig", interpolate=False) if stamp else {}
@@ -62,7 +66,7 @@ def _fill(world: World, value: Any) -> Any:
 
 def resolve(world: World, entry: str, spec: S) -> S:
     """The spec of the entry named (as in `upstreams.billing`), with its references filled in."""
-    resolved: S = _resolved.make((world.serial, entry, _dotenv_stamp()), lambda: _fill(world, spec))
+    resolved: S = _resolved.make((world.serial, entry, _stamp_for(world)), lambda: _fill(world, spec))
     return resolved
 
 
@@ -73,16 +77,12 @@ def learn(secret: str) -> None:
 
 
 def redactor(world: World) -> Redactor:
-    return _redactors.make((world.serial, _dotenv_stamp(), len(_known)), lambda: _redactor(world))
+    return _redactors.make((world.serial, _stamp_for(world), len(_known)), lambda: _redactor(world))
 
 
 def _redactor(world: World) -> Redactor:
-    entries: list[Spec] = [*world.upstreams.values(), *world.checks.values(), *world.notices.values()]
-    names = {found["variable"] for spec in entries for found in REFERENCE.finditer(spec.model_dump_json())}
-    for check in world.checks.values():
-        names.update([check.env] if isinstance(check.env, str) else check.env or ())
     try:
-        values = [value for name in filter(None, names) if secrecy.is_secret(name, value := variable(name))]
+        values = [value for name in world.variables if secrecy.is_secret(name, value := variable(name))]
     except NotSent:
         values = []
     for secret in (*values, *world.secrets.values(), settings.SECRET_KEY):

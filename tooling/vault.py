@@ -4,6 +4,7 @@ import functools
 import hashlib
 import hmac
 import os
+import time
 from typing import Any
 
 from cryptography.exceptions import InvalidTag
@@ -15,17 +16,17 @@ from tooling.core.errors import Problem
 from tooling.models import Installation
 
 
-def _encrypt(key: bytes, plain: bytes, owner: str) -> bytes:
+def _encrypt(cipher: AESGCM, plain: bytes, owner: str) -> bytes:
     nonce = os.urandom(12)
-    return nonce + AESGCM(key).encrypt(nonce, plain, owner.encode())
+    return nonce + cipher.encrypt(nonce, plain, owner.encode())
 
 
-def _decrypt(key: bytes, stored: bytes | memoryview, owner: str) -> bytes:
-    return AESGCM(key).decrypt(bytes(stored[:12]), bytes(stored[12:]), owner.encode())
+def _decrypt(cipher: AESGCM, stored: bytes | memoryview, owner: str) -> bytes:
+    return cipher.decrypt(bytes(stored[:12]), bytes(stored[12:]), owner.encode())
 
 
-def _wrapping_key(secret_key: str) -> bytes:
-    return hmac.digest(secret_key.encode(), b"toolcrib", "sha256")
+def _wrapping_key(secret_key: str) -> AESGCM:
+    return AESGCM(hmac.digest(secret_key.encode(), b"toolcrib", "sha256"))
 
 
 def wrap(data_key: bytes, secret_key: str) -> bytes:
@@ -68,13 +69,20 @@ def stamp(purpose: str, text: bytes) -> str:
     return _stamp(key_for(purpose), text)
 
 
+@functools.lru_cache(maxsize=256)
+def _cipher(hour: bytes) -> AESGCM:
+    """A key for each hour, so that none meets enough random nonces for two to clash."""
+    return AESGCM(hmac.digest(key_for("encrypt"), hour, "sha256"))
+
+
 def encrypt(plain: bytes, owner: str) -> bytes:
     """`owner` names the row, so that a value copied to another row does not open."""
-    return _encrypt(hmac.digest(key_for("encrypt"), owner.encode(), "sha256"), plain, owner)
+    hour = int(time.time() // 3600).to_bytes(4)
+    return hour + _encrypt(_cipher(hour), plain, owner)
 
 
 def decrypt(stored: bytes | memoryview, owner: str) -> bytes:
-    return _decrypt(hmac.digest(key_for("encrypt"), owner.encode(), "sha256"), stored, owner)
+    return _decrypt(_cipher(bytes(stored[:4])), stored[4:], owner)
 
 
 def lock(value: Any, owner: str) -> bytes:
@@ -87,4 +95,4 @@ def unlock(stored: bytes | memoryview, owner: str) -> Any:
 
 def fingerprint(value: Any) -> str:
     """Keyed, so that a redacted value cannot be found by hashing guesses."""
-    return hmac.digest(key_for("fingerprint"), jsontext.canonical(value), "sha256")[:16].hex()
+    return hashlib.blake2b(jsontext.canonical(value), key=key_for("fingerprint"), digest_size=16).hexdigest()

@@ -10,7 +10,16 @@ from tooling.core import jsontext
 from tooling.core.globs import Globs
 from tooling.core.jsontext import Json
 from tooling.core.rules import Rule
-from tooling.core.specs import BUILTIN_GROUPS, AgentSpec, CheckSpec, GroupSpec, NoticeSpec, ToolSpec, UpstreamSpec
+from tooling.core.specs import (
+    BUILTIN_GROUPS,
+    REFERENCE,
+    AgentSpec,
+    CheckSpec,
+    GroupSpec,
+    NoticeSpec,
+    ToolSpec,
+    UpstreamSpec,
+)
 
 BUILTIN_NAMES = frozenset(
     """await_call search_capabilities call_tool session_status pending_permissions cancel_call list_dir read_text_file
@@ -120,6 +129,15 @@ class World:
     @cached_property
     def function_checks(self) -> frozenset[str]:
         return frozenset(tool.check for tool in self.tools.values() if tool.check)
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """Those that the configuration reads from the host."""
+        entries = (*self.upstreams.values(), *self.checks.values(), *self.notices.values())
+        names = {found["variable"] for spec in entries for found in REFERENCE.finditer(spec.model_dump_json())}
+        for check in self.checks.values():
+            names.update([check.env] if isinstance(check.env, str) else check.env or ())
+        return frozenset(filter(None, names))
 
     @cached_property
     def _group_globs(self) -> Globs[str]:

@@ -1,12 +1,12 @@
 """Create a receipt and move it. Each function runs inside a transaction, and writes its event there."""
 
-import copy
 import functools
 import hashlib
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from django.db import transaction
+from django.db.models.base import ModelState
 from django.utils import timezone
 
 from tooling import hints, runtime, vault, watches
@@ -21,6 +21,7 @@ INLINE_RESULT_BYTES = 8192
 TRUE_RESULT_LIFE = timedelta(hours=24)
 
 _COLUMNS = tuple(field.attname for field in Receipt._meta.fields)
+_BLANK = Receipt()
 # What a receipt says about its call. Each move's event holds a digest of these, which ties the row to the chain.
 FACTS = (
     "id", "session_id", "revision", "parent", "agent", "user", "via", "tool", "tool_key", "manifest_id", "effect",
@@ -56,9 +57,14 @@ def facts(receipt: Receipt) -> Json:
 
 
 def changed(receipt: Receipt, **changes: Any) -> Receipt:
-    other = copy.copy(receipt)
-    vars(other).update(changes)
+    other = Receipt.__new__(Receipt)
+    vars(other).update(vars(receipt), **changes)
     return other
+
+
+def draft(**values: Any) -> Receipt:
+    """`Receipt(**values)`, at a fraction of the cost."""
+    return changed(_BLANK, _state=ModelState(), created_at=timezone.now(), **values)
 
 
 def create(receipt: Receipt, arguments: bytes | None, data: Json | None = None) -> Receipt:

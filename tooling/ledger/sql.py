@@ -1,8 +1,9 @@
 """Prepared statements for the call path, where building ORM queries would cost more than all the rest."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+import threading
+from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from django.db import connections, models
@@ -10,23 +11,32 @@ from django.db import connections, models
 from tooling.core import jsontext
 from tooling.models.fields import JsonText
 
-
-def _run(statement: str, values: Sequence[Any]) -> Any:
-    connection = connections["default"]
-    adapt = connection.ops.adapt_datetimefield_value
-    cursor = connection.cursor()
-    cursor.execute(statement, [adapt(value) if type(value) is datetime else value for value in values])
-    return cursor
+_thread = threading.local()
 
 
 def rows(statement: str, *values: Any) -> list[tuple[Any, ...]]:
-    with _run(statement, values) as cursor:
+    connection = connections["default"]
+    adapt = connection.ops.adapt_datetimefield_value
+    with connection.cursor() as cursor:
+        cursor.execute(statement, [adapt(value) if type(value) is datetime else value for value in values])
         return list(cursor.fetchall())
 
 
+def direct(statement: str, *values: Any) -> Any:
+    """Run it on the driver's own connection, since Django's wrappers cost as much as the statement. Gives the cursor."""
+    connection = getattr(_thread, "connection", None) or vars(_thread).setdefault("connection", connections["default"])
+    if connection.connection is None:
+        connection.ensure_connection()
+    with connection.wrap_database_errors:
+        if connection.vendor == "sqlite":
+            # As Django stores them: in UTC, with no offset.
+            plain = [v.astimezone(UTC).isoformat(" ")[:-6] if type(v) is datetime else v for v in values]
+            return connection.connection.execute(statement.replace("%s", "?"), plain)
+        return connection.connection.execute(statement, values)
+
+
 def execute(statement: str, *values: Any) -> int:
-    with _run(statement, values) as cursor:
-        return int(cursor.rowcount)
+    return int(direct(statement, *values).rowcount)
 
 
 @functools.cache
