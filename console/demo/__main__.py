@@ -32,7 +32,7 @@ def furnish(home: Path) -> tuple[dict[str, str], str]:
     """Configure the new home. Gives the credentials for the scenes, and the admin's password."""
     for name in ("toolcrib.toml", "desk.py", "warehouse.py"):
         shutil.copy(Path(__file__).with_name(name), home)
-    (home / "vpn.up").touch()
+    (home / ".env").write_text("WAREHOUSE_VPN=up\n")
     os.environ.update(TOOLCRIB_HOME=str(home), DJANGO_SETTINGS_MODULE="console.settings", DEMO_PYTHON=sys.executable)
     django.setup()
     # These read the settings, which had to wait for the home.

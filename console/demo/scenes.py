@@ -134,7 +134,7 @@ async def a_write_in_doubt(stage: Stage) -> None:
 
 async def changes(stage: Stage, ticket: Conversation) -> None:
     """A check flips and a definition changes, under sessions that are open."""
-    (stage.home / "vpn.up").unlink()
+    (stage.home / ".env").unlink()
     await stage.post("script", "/checks/warehouse-vpn/probe")
     await ticket.call("warehouse_stock", item="Bench vice")
     (stage.home / "upgraded").touch()
