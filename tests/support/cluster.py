@@ -1,4 +1,4 @@
-"""Two web processes and two workers on one PostgreSQL and one Redis. Each pair has a home of its own, as on two hosts."""
+"""Two web processes and two workers on one PostgreSQL and one Redis, in two homes, as on two hosts."""
 
 import copy
 import signal
@@ -14,8 +14,12 @@ from tests.support.services import Postgres, Redis
 class Cluster(SimpleNamespace):
     """`a` and `b` are the servers. `workers[0]` shares the home of `a`, and `workers[1]` that of `b`."""
 
+    @property
+    def url(self):
+        return self.a.env["TOOLCRIB_DATABASE_URL"]
+
     def rows(self, statement, *values):
-        with psycopg.connect(self.a.env["TOOLCRIB_DATABASE_URL"]) as connection:
+        with psycopg.connect(self.url) as connection:
             return connection.execute(statement, values or None).fetchall()
 
     def processes(self):
