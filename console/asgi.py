@@ -13,7 +13,7 @@ from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.exception import convert_exception_to_response
 from django.http import HttpRequest
 
-from console import health, lifespan
+from console import capacity, health, lanes, lifespan
 from console.api.common import problem
 from console.exchange import Exchange, HungUp, Receive, Scope, Send
 from console.mcp import endpoint
@@ -39,29 +39,36 @@ class _ApiHandler(ASGIHandler):
         return response
 
 
-_api, _pages = _ApiHandler().handle, ASGIHandler()
+_api, _pages = _ApiHandler().handle, lanes.PageHandler()
 _BARE = {"/mcp": endpoint.serve, "/mcp/": endpoint.serve, "/healthz": health.alive, "/readyz": health.ready}
 
 
 async def application(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] == "lifespan":
         return await lifespan.serve(receive, send)
-    exchange = Exchange(scope, receive, send)
+    seat, path = capacity.Seat(scope, receive), scope["path"]
+    exchange = Exchange(scope, seat.receive, send)
     try:
-        if bare := _BARE.get(scope["path"]):
-            return await bare(exchange)
-        # Django would spool a body of any size to disk before looking at it.
-        unread = [{"type": "http.request", "body": await exchange.body()}]
+        if path != "/healthz":
+            await seat.take()
+        await (bare(exchange) if (bare := _BARE.get(path)) else _through_django(exchange, receive, send))
     except Problem as refusal:
-        return await exchange.refuse(refusal)
+        await exchange.refuse(refusal)
     except HungUp:
-        return None
+        pass
+    finally:
+        seat.leave()
+    return None
+
+
+async def _through_django(exchange: Exchange, receive: Receive, send: Send) -> None:
+    # Django would spool a body of any size to disk before looking at it.
+    unread = [{"type": "http.request", "body": await exchange.body()}]
 
     async def replay() -> Mapping[str, Any]:
         return unread.pop() if unread else await receive()
 
-    path = scope["path"]
+    path = exchange.scope["path"]
     handler: Any = _api if path == "/metrics" or (path.startswith("/api/") and path != "/api/v1/docs") else _pages
     with spans.continuing(exchange.headers):
-        await handler(scope, replay, send)
-    return None
+        await handler(exchange.scope, replay, send)

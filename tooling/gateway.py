@@ -22,7 +22,7 @@ from tooling.core.catalog import Entry
 from tooling.core.errors import Busy, Conflict, Failure, Problem, Unavailable
 from tooling.core.jsontext import Json
 from tooling.core.world import Manifest, World
-from tooling.ledger import admission, events, receipts, writer
+from tooling.ledger import events, receipts, writer
 from tooling.ledger.admission import Draft, Refusal
 from tooling.models import Receipt, Session
 from tooling.telemetry import metrics, spans
@@ -218,7 +218,7 @@ async def _admit(found: _Found) -> tuple[Accepted, Job | None]:
     if call.caller:
         dispatch.callers[receipt.id] = call.caller
     runtime.fault_point("before_accept")
-    while (admitted := await writer.commit(admission.admit, draft)) is None:  # noqa: ASYNC110
+    while (admitted := await dispatch.accept(draft)) is None:  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     runtime.fault_point("after_accept")
     if admitted.id == receipt.id:

@@ -96,7 +96,7 @@ def _broker() -> Finding:
         with celery.app.connection_for_write(connect_timeout=PATIENCE, transport_options=options) as connection:
             connection.ensure_connection(max_retries=0)
     except Exception as error:  # Each transport has errors of its own.
-        remedy = "Start it, or correct TOOLCRIB_BROKER_URL. Until then approved calls, polls and probes wait."
+        remedy = "Start it, or correct TOOLCRIB_BROKER_URL. Until then approved calls, polls and probes are late."
         return Finding("FAULT", f"{_place(settings.BROKER_URL)} does not answer: {_first_line(error)}", remedy)
     return Finding("ok", f"{_place(settings.BROKER_URL)} answers.")
 

@@ -1,5 +1,8 @@
 """Pages that say what went wrong, and what to do next."""
 
+import sys
+
+from django import db
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.template.loader import render_to_string
@@ -33,4 +36,8 @@ def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 
 def server_error(request: HttpRequest) -> HttpResponse:
+    if isinstance(sys.exception(), db.OperationalError | db.InterfaceError):
+        response = _without_database(503, _TITLES[503], "The database is not answering. Try again shortly.")
+        response["Retry-After"] = "1"
+        return response
     return _without_database(500, "The console failed", "Its log has the cause. `toolcrib doctor` checks the set-up.")

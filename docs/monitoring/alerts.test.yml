@@ -45,7 +45,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: toolcrib, severity: critical}
             exp_annotations:
-              summary: "No worker is sweeping, so approved calls, polls and probes wait."
+              summary: "No sweep comes through the broker, so approved calls, polls and probes are late."
               runbook: docs/runbook.md#toolcribsweepstalled
 
   - name: ToolcribDiskFilling, where little is free

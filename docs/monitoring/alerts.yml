@@ -24,7 +24,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No worker is sweeping, so approved calls, polls and probes wait.
+          summary: No sweep comes through the broker, so approved calls, polls and probes are late.
           runbook: docs/runbook.md#toolcribsweepstalled
 
       - alert: ToolcribDiskFilling
