@@ -77,7 +77,7 @@ def take(letter: Json) -> None:
 
 async def collect() -> None:
     with post.box(runtime.PROCESS, take):
-        await post.collect()
+        await post.collect(expecting=upstreams.holds_connections())
 
 
 async def _run(errand: Errand, caller: Caller, topic: str, shared: bool) -> None:

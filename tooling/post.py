@@ -16,10 +16,12 @@ from tooling.models import Letter
 
 Box = Callable[[Json], object]
 LIFE_SECONDS = 60
+IDLE_SECONDS = 0.5
 WAITING_LETTERS = 100  # for each topic; the oldest give way
 
 _boxes: dict[str, list[Box]] = {}
 _waiting: dict[str, deque[tuple[float, Json]]] = {}
+_read_at = 0.0
 
 
 @contextmanager
@@ -45,8 +47,9 @@ def send(topic: str, letter: Json, life: float = LIFE_SECONDS) -> None:
         _waiting.setdefault(topic, deque(maxlen=WAITING_LETTERS)).append((time.time() + life, letter))
 
 
-async def collect() -> None:
+async def collect(*, expecting: bool) -> None:
     """Trade letters with the other processes, through the database. A process that is alone only drops old ones."""
+    global _read_at
     now = time.time()
     for topic in [topic for topic, letters in _waiting.items() if letters[-1][0] < now]:
         del _waiting[topic]
@@ -55,6 +58,10 @@ async def collect() -> None:
     if outgoing := [(topic, *letter) for topic, letters in _waiting.items() for letter in letters]:
         _waiting.clear()
         await writer.commit(_store, outgoing)
+    # The process's own box is always open, and mostly gets news that can wait.
+    if not expecting and len(_boxes) < 2 and 0 < now - _read_at < IDLE_SECONDS:
+        return
+    _read_at = now
     heads = await runtime.blocking(sql.rows, "SELECT id, topic, expires FROM tooling_letter ORDER BY id")
     if wanted := [id for id, topic, expires in heads if topic in _boxes or expires < now][:500]:
         for row in await writer.commit(_take, wanted):

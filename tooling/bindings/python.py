@@ -78,8 +78,9 @@ async def attempt(job: Job) -> Json | Pending:
     tool = await _find(job)
     arguments = {} if job.receipt.parked else _bind(tool, job.arguments)
     await job.confirm_claim()
+    deadline = asyncio.timeout(job.seconds_left)  # Its timer may fire a moment before the clock agrees.
     try:
-        async with asyncio.timeout(job.seconds_left):
+        async with deadline:
             if job.receipt.parked and tool.poll:
                 value = await _call(job, tool.poll, job.handle)
             else:
@@ -89,7 +90,7 @@ async def attempt(job: Job) -> Json | Pending:
     except Failure:
         raise
     except (TimeoutError, python.Exited) as error:
-        if not job.seconds_left:
+        if deadline.expired():
             raise NoAnswer(f"The tool did not finish within {job.manifest.deadline:g} seconds.", "timeout") from None
         raise NoAnswer(f"The tool stopped without an answer ({type(error).__name__}).", "tool_error") from None
     except Exception as error:
