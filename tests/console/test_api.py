@@ -61,6 +61,7 @@ def test_the_docs_page_loads_nothing_from_elsewhere(server):
     assert {server.http.get(server.url + address).status_code for address in addresses} == {200}
 
 
+@pytest.mark.long
 def test_schemathesis_finds_no_failure_and_no_undocumented_answer(server):
     if not shutil.which("uv"):
         pytest.skip("Schemathesis needs uv on PATH")

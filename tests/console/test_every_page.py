@@ -60,6 +60,7 @@ def test_links_reach_every_route_and_none_is_broken(server):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_no_page_has_a_script_error_a_csp_violation_an_axe_finding_or_an_overflow(server, visit):
     page, faults = visit(server, "/login"), {}
     page.add_init_script(AXE)

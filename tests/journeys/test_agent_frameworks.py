@@ -9,6 +9,8 @@ import pytest
 from tests.support import node
 from tests.support.server import ROOT, Toolcrib, in_thread
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -13,6 +13,8 @@ from tests.support.prometheus import Scrape
 from tests.support.server import PYTHON_TOOLS, ending, lines, stdio_upstream, text, until
 from tests.support.wire import BOTH_ERAS, Wire
 
+pytestmark = pytest.mark.long
+
 GROUPS = {"groups": ["py", "pipe", "code"]}
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream()},

@@ -11,6 +11,8 @@ from tests.support import ledgers, services
 from tests.support.ledgers import execute
 from tests.support.server import ending, text, until
 
+pytestmark = pytest.mark.long
+
 SQLITE = {"TOOLCRIB_DATABASE_URL": ""}
 
 

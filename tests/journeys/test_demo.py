@@ -54,6 +54,7 @@ def test_the_demo_shows_each_of_its_scenes(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long
 def test_an_install_runs_the_demo_outside_the_checkout_with_pages_and_styles(tmp_path, source):
     if not (shutil.which("uv") and shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("installing needs uv, git and a clone")

@@ -4,8 +4,11 @@ import re
 import socket
 
 import psutil
+import pytest
 
 from tests.support.server import PYTHON_TOOLS, Toolcrib, until
+
+pytestmark = pytest.mark.long
 
 CONFIG = {"upstreams": {"py": PYTHON_TOOLS}, "agents": {"bot": {"groups": ["py"]}}}
 

@@ -11,6 +11,8 @@ from tests.support.prometheus import SHIPPED, Scrape, prometheus
 from tests.support.server import PYTHON_TOOLS, Toolcrib, until
 from tests.support.services import program
 
+pytestmark = pytest.mark.long
+
 RULES = yaml.safe_load((SHIPPED / "alerts.yml").read_text())["groups"][0]["rules"]
 DASHBOARD = json.loads((SHIPPED / "dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]

@@ -11,6 +11,8 @@ from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, lines, text, un
 from tests.support.services import Postgres
 from tests.support.wire import Wire
 
+pytestmark = pytest.mark.long
+
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS},
     "agents": {"bot": {"groups": ["py"]}, "asker": {"groups": ["py"]}},

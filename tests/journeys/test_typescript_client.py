@@ -9,6 +9,8 @@ import pytest
 from tests.support import node
 from tests.support.server import ROOT, Toolcrib, text
 
+pytestmark = pytest.mark.long
+
 
 def git(repository, *words):
     return subprocess.run(["git", "-C", repository, *words], check=True, capture_output=True, text=True).stdout

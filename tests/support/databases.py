@@ -1,13 +1,15 @@
 """A database for each test home: SQLite, or PostgreSQL where TOOLCRIB_TEST_POSTGRES gives a server's URL."""
 
+import functools
 import json
 import os
 import sqlite3
-import subprocess
-import sys
+import tempfile
 import uuid
 from contextlib import closing
 from pathlib import Path
+
+from tests.support.warm import Forked, Piped
 
 POSTGRES = os.environ.get("TOOLCRIB_TEST_POSTGRES", "")
 
@@ -21,14 +23,26 @@ def new_postgres_database(server):
     return f"{server.rpartition('/')[0]}/{name}"
 
 
+@functools.cache
+def _migrated():
+    """The bytes of a SQLite database with its tables and no rows."""
+    with tempfile.TemporaryDirectory() as home:
+        env = {"TOOLCRIB_HOME": home, "DJANGO_SETTINGS_MODULE": "console.settings"}
+        assert not Forked(["migrate", "--skip-checks"], env, home, os.devnull, None, module="django").wait()
+        return (Path(home) / "toolcrib.sqlite3").read_bytes()
+
+
 def new_home(home):
     """The variables that select its database."""
-    return {"TOOLCRIB_DATABASE_URL": new_postgres_database(POSTGRES)} if POSTGRES else {}
+    if POSTGRES:
+        return {"TOOLCRIB_DATABASE_URL": new_postgres_database(POSTGRES)}
+    home.mkdir(mode=0o700, parents=True)
+    (home / "toolcrib.sqlite3").write_bytes(_migrated())
+    return {}
 
 
 def start_hand(env):
-    command = [sys.executable, "-P", str(Path(__file__).with_name("hand.py"))]
-    return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return Piped("tests.support.hand", env, Path.cwd())
 
 
 def ask(hand, expression):

@@ -25,10 +25,7 @@ def apply(file):
 
 
 def add_user(name, role, groups):
-    """With the password above, hashed in few rounds to save time. Gives a token."""
-    from django.contrib.auth.hashers import PBKDF2PasswordHasher
-
-    PBKDF2PasswordHasher.iterations = 1
+    """With the password above. Gives a token."""
     people.add(name, role, "test", groups)
     people.set_password(models.Person.objects.get(username=name), "test", PASSWORD)
     return keys.issue("user", name, "test")

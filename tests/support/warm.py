@@ -6,6 +6,7 @@ The result is a real process of its own. None of Toolcrib's code is imported bef
 import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import json
 import os
@@ -21,6 +22,8 @@ from pathlib import Path
 LIBRARIES = """
     aiohttp celery.app.base celery.beat celery.worker cel click cryptography.hazmat.primitives.ciphers.aead
     django.core.handlers.asgi django.core.management django.db.migrations.executor django.db.models django.forms
+    celery.canvas django.contrib.auth.hashers django.template.defaulttags django.views.generic dotenv jinja2 platformdirs
+    prometheus_client pygments.lexers tomli_w tomllib tqdm unittest
     environ filelock jsonschema_rs mcp mcp.client.oauth mcp.client.sse mcp.shared.inbound uvicorn uvloop yaml
 """
 _asking = threading.Lock()
@@ -29,9 +32,9 @@ _asking = threading.Lock()
 class Forked:
     """The part of `subprocess.Popen` that tests use."""
 
-    def __init__(self, words, env, cwd, stdout, stderr):
+    def __init__(self, words, env, cwd, stdout, stderr, stdin=os.devnull, module="console"):
         parent, folder = _parent()
-        order = {"words": words, "env": env, "cwd": cwd, "stdout": stdout, "stderr": stderr}
+        order = {"module": module, "words": words, "env": env, "cwd": cwd, "streams": [stdin, stdout, stderr]}
         with _asking:
             print(json.dumps(order, default=str), file=parent.stdin, flush=True)
             self.pid = int(parent.stdout.readline())
@@ -58,6 +61,28 @@ class Forked:
 
     terminate = functools.partialmethod(send_signal, signal.SIGTERM)
     kill = functools.partialmethod(send_signal, signal.SIGKILL)
+
+
+class Piped(Forked):
+    """With pipes for its standard input and output."""
+
+    def __init__(self, module, env, cwd):
+        with tempfile.TemporaryDirectory() as folder:
+            os.mkfifo(to := Path(folder) / "to")
+            os.mkfifo(back := Path(folder) / "back")
+            super().__init__([], env, cwd, back, None, to, module)
+            self.stdin, self.stdout = to.open("w"), back.open()
+
+    def communicate(self):
+        self.stdin.close()
+        self.wait()
+        self.stdout.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.communicate()
 
 
 @functools.cache
@@ -88,19 +113,25 @@ def _take_orders(folder):
 
 
 def _become(order):
-    for number, path in enumerate((os.devnull, order["stdout"], order["stderr"])):
-        opened = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT)
-        os.dup2(opened, number)
-        os.close(opened)
+    for number, path in enumerate(order["streams"]):
+        if path:
+            opened = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT if number else os.O_RDONLY)
+            os.dup2(opened, number)
+            os.close(opened)
     os.environ.clear()
     os.environ.update(order["env"])
     os.chdir(order["cwd"])
     sys.argv = ["toolcrib", *order["words"]]
-    runpy.run_module("console", run_name="__main__", alter_sys=True)
+    runpy.run_module(order["module"], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":
+    gc.disable()
     for library in LIBRARIES.split():
         importlib.import_module(library)
+    sys.modules["django.contrib.auth.hashers"].PBKDF2PasswordHasher.iterations = 1  # or each login takes a second
+    gc.freeze()
+    gc.enable()
     if order := _take_orders(Path(sys.argv[1])):
+        atexit.register(gc.freeze)  # An exit then need not walk the heap.
         _become(order)

@@ -23,7 +23,7 @@ def rows(statement: str, *values: Any) -> list[tuple[Any, ...]]:
 
 
 def direct(statement: str, *values: Any) -> Any:
-    """Run it on the driver's own connection, since Django's wrappers cost as much as the statement. Gives the cursor."""
+    """On the driver's own connection, since Django's wrappers cost as much as the statement. Gives the cursor."""
     connection = getattr(_thread, "connection", None) or vars(_thread).setdefault("connection", connections["default"])
     if connection.connection is None:
         connection.ensure_connection()
