@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -55,6 +54,7 @@ def test_the_demo_shows_each_of_its_scenes(tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.long
+@pytest.mark.timeout(400)
 def test_an_install_runs_the_demo_outside_the_checkout_with_pages_and_styles(tmp_path, source):
     if not (shutil.which("uv") and shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("installing needs uv, git and a clone")
@@ -66,11 +66,7 @@ def test_an_install_runs_the_demo_outside_the_checkout_with_pages_and_styles(tmp
         uv("build", "--wheel", "--out-dir", tmp_path, ROOT)
     package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"toolcrib @ git+{ROOT.as_uri()}"
     uv("venv", "--python", sys.executable, "env")
-    uv("pip", "install", "--python", "env", "--no-deps", package)
-    # The dependencies are borrowed, already compiled. A folder named in a .pth file has its own .pth files ignored, so
-    # the checkout stays out of reach.
-    [site] = tmp_path.glob("env/lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    uv("pip", "install", "--python", "env", package)
     with demo(tmp_path / "env/bin/toolcrib", tmp_path) as http:
         assets = set()
         for path in ("/", "/inbox", "/sessions"):
