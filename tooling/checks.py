@@ -13,7 +13,7 @@ from tooling import hints, registry, runtime, secrets, upstreams, worlds
 from tooling.core import jsontext
 from tooling.core.errors import Failure, NotFound
 from tooling.core.specs import CheckSpec, UpstreamSpec
-from tooling.core.world import World, route_digest, upstream_check
+from tooling.core.world import Offer, World, route_digest, upstream_check
 from tooling.ledger import events, writer
 from tooling.models import Flip, Process, Upstream, Verdict
 from tooling.telemetry import metrics, spans
@@ -113,8 +113,10 @@ async def _error(world: World, check: str, spec: CheckSpec | UpstreamSpec) -> st
                 await _sync(world, rest, timeout)
             else:
                 tools = await python.call(python.read_tools, upstreams.route(world, first).spec.module)
-                tool = next(tool for tool in tools.values() if registry.offered_by(first, tool)["check"] == check)
-                await probes.function(tool.check_fn)
+                functions = {name: tools[tool].check_fn for tool, name in registry.check_names(first, tools).items()}
+                if not (function := functions.get(check)):
+                    return "Its module no longer has this check."
+                await probes.function(function)
     except TimeoutError:
         return f"No answer came within {timeout:g} seconds."
     except Failure as error:
@@ -125,10 +127,10 @@ async def _error(world: World, check: str, spec: CheckSpec | UpstreamSpec) -> st
 
 
 async def _sync(world: World, upstream: str, timeout: float) -> None:
-    route, offer = upstreams.route(world, upstream), {}
+    route = upstreams.route(world, upstream)
     if route.spec.module:
         tools = await python.call(python.read_tools, route.spec.module)
-        offered = [registry.offered_by(upstream, tool) for tool in tools.values()]
+        offered, offer = registry.offered_by(upstream, tools), Offer()
     else:
         try:
             listing = await upstreams.pool().list_tools(route, timeout)
@@ -139,15 +141,10 @@ async def _sync(world: World, upstream: str, timeout: float) -> None:
                     lambda: Upstream.objects.filter(name=upstream).exclude(stderr=stderr).update(stderr=stderr)
                 )
         offered = [{"definition": definition} for definition in listing.tools]
-        offer = {
-            "instructions": listing.instructions,
-            "capabilities": listing.capabilities,
-            "stateful": listing.stateful,
-        }
+        offer = Offer(listing.stateful, listing.instructions, listing.capabilities)
     # Only secrets' values are masked here: a schema may well have a property called "password".
-    text = await asyncio.to_thread(lambda: secrets.redactor(world).text(jsontext.dumps([offered, offer])))
-    offered, offer = jsontext.loads(text)
-    await runtime.blocking(registry.sync, upstream, route_digest(world.upstreams[upstream]), offered, offer)
+    text = await asyncio.to_thread(lambda: secrets.redactor(world).text(jsontext.dumps([offered, offer._asdict()])))
+    await runtime.blocking(registry.sync, upstream, route_digest(world.upstreams[upstream]), *jsontext.loads(text))
     for name in {item.get("check") for item in offered} - {None, ""}:
         runtime.spawn(probe(name))
 

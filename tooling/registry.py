@@ -1,7 +1,7 @@
 """The tools that upstreams offer: their names, their manifests, and the pins that hold them still."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from django.conf import settings
@@ -17,12 +17,27 @@ from tooling.core.world import BUILTIN_NAMES, Manifest, World, route_digest, ups
 from tooling.ledger import events
 from tooling.transports import python
 
+_TIMINGS = {"interval", "grace", "timeout"}
 
-def offered_by(upstream: str, tool: PythonTool) -> Json:
-    check = f"{upstream}:{getattr(tool.check_fn, '__name__', '').strip('<>')}" if tool.check_fn else ""
-    if check.endswith((":", ":lambda")):
-        check = f"{upstream}:{tool.definition['name']}"
-    return {"definition": tool.definition, "effect": tool.effect, "deadline": tool.deadline, "check": check}
+
+def check_names(upstream: str, tools: Mapping[str, PythonTool]) -> dict[str, str]:
+    """By tool. Closures and methods can share a name, and must not share a verdict."""
+    found: dict[str, str] = {}
+    functions: dict[str, object] = {}
+    for name, tool in tools.items():
+        if tool.check_fn:
+            own = getattr(tool.check_fn, "__name__", "")
+            check = f"{upstream}:{own if own.isidentifier() else name}"
+            found[name] = check if functions.setdefault(check, tool.check_fn) == tool.check_fn else f"{check}.{name}"
+    return found
+
+
+def offered_by(upstream: str, tools: Mapping[str, PythonTool]) -> list[Json]:
+    checks = check_names(upstream, tools)
+    return [
+        {"definition": tool.definition, "effect": tool.effect, "deadline": tool.deadline, "check": checks.get(name, "")}
+        for name, tool in tools.items()
+    ]
 
 
 def offered_digest(world: World, upstream: str, offered: list[Json], offer: Json) -> str:
@@ -117,8 +132,9 @@ def follow(before: World, after: World) -> None:
             moved = old is None or route_digest(old) != route_digest(spec) or not (verdict and verdict.ok)
             _probe_soon(upstream_check(name), afresh=moved and spec != old)
     for name, check in after.checks.items():
-        if check != before.checks.get(name):
-            _probe_soon(name, afresh=True)
+        if check != (was := before.checks.get(name)):
+            # Timings alone leave the verdict standing, or its tools would be refused until the next probe.
+            _probe_soon(name, afresh=not was or was.model_dump(exclude=_TIMINGS) != check.model_dump(exclude=_TIMINGS))
     _drop_unused_verdicts(after)
 
 

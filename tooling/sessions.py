@@ -61,13 +61,15 @@ async def in_use(session: Session) -> Session:
     """Its agent is using it: keep it from idling out, and refresh it if the agent opted in."""
     if session.ended_at:
         raise NotFound("This session has ended. Open a new one.")
-    _seen.add(session.id)
+    _seen.update((session.id, *session.ancestors))  # A parent that idled out would take its children with it.
     world = await worlds.current()
     agent = world.agents.get(session.agent)
-    if agent and agent.refresh == "auto" and not _refreshed.get((session.id, world.serial)):
-        if await runtime.blocking(drift, session):
-            session = await runtime.blocking(refresh, session, automatic=True)
-        _refreshed.put((session.id, world.serial), True)
+    if agent and agent.refresh == "auto":
+        key = session.id, world.serial, session.parent_id and (await get(session.parent_id)).catalog_id
+        if not _refreshed.get(key):
+            if await runtime.blocking(drift, session):
+                session = await runtime.blocking(refresh, session, automatic=True)
+            _refreshed.put(key, True)
     return session
 
 

@@ -263,6 +263,19 @@ def test_a_child_has_a_subset_and_its_parents_user_and_cannot_reach_up(server):
     assert [response.status_code for response in refused] == [422, 404, 403, 404]
 
 
+def test_a_child_that_refreshes_by_itself_follows_its_parent_and_keeps_it_from_idling_out(server):
+    server.apply(agents={"heir": {"groups": ["billing"], "refresh": "auto"}})
+    parent = server.session("heir")
+    child, last_used = parent.child(), f"sessions.load({parent.id!r}).seen_at.timestamp()"
+    opened = server.inside(last_used)
+    server.inside(f"runtime.run(sessions.in_use(sessions.load({child.id!r}))) and sessions.save_uses()")
+    assert server.inside(last_used) > opened
+    server.apply(agents={"heir": {"groups": ["billing", "maps"], "refresh": "auto"}})
+    assert "maps_route" not in child.tools()
+    assert "maps_route" in parent.tools()
+    assert "maps_route" in child.tools()
+
+
 def test_equal_catalogs_are_stored_once(server):
     server.session("full")
     stored = server.inside("models.Catalog.objects.count()")

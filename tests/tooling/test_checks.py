@@ -47,6 +47,23 @@ def stuck():
 @tool(effect="read", check_fn=is_up)
 def guarded():
     return "ran"
+
+
+def says(answer):
+    def check():
+        return answer
+
+    return check
+
+
+@tool(effect="read", check_fn=says(True))
+def passing():
+    return "ran"
+
+
+@tool(effect="read", check_fn=says(False))
+def failing():
+    return "ran"
 """
 
 
@@ -133,10 +150,35 @@ def test_a_hundred_waiters_cause_one_probe_and_none_freezes_half_a_list(server):
 
 def test_a_python_tools_own_check_hides_it(server):
     server.apply(upstreams={"own": {"module": "checks.py"}}, agents={"own": {"groups": ["own"]}})
-    assert reason(server, "own", "own_guarded") == "check_failed"
+    early = server.session("own")
+    expected = {"own_guarded": "check_failed", "own_passing": "granted", "own_failing": "check_failed"}
+    assert early.reasons().items() >= expected.items()
     (server.folder / "up").touch()
     assert server.post("/checks/own:is_up/probe")["ok"]
     assert reason(server, "own", "own_guarded") == "granted"
+    cleared, failing = (early.call(name)["error"] for name in ("own_guarded", "own_failing"))
+    assert cleared["code"] == failing["code"] == "check_failed"
+    assert ["Refresh the session" in error["message"] for error in (cleared, failing)] == [True, False]
+
+
+def test_a_modules_new_and_changed_tools_wait_in_quarantine_too(server):
+    source = "from tooling import tool\n@tool\ndef old(): 'First.'\n@tool\ndef same(): 'Same.'\n"
+    (module := server.folder / "pinned.py").write_text(source)
+    server.apply(upstreams={"pinned": {"module": "pinned.py"}}, agents={"pins": {"groups": ["pinned"]}})
+    assert reason(server, "pins", "pinned_old") == "granted"
+    module.write_text(source.replace("First", "Second") + "@tool\ndef new(): 'New.'\n")
+    server.post("/upstreams/pinned/sync")
+    expected = {"pinned_old": "quarantined", "pinned_new": "quarantined", "pinned_same": "granted"}
+    assert server.session("pins").reasons().items() >= expected.items()
+
+
+def test_a_change_of_timings_keeps_the_verdict_and_its_grace(server):
+    (flag := server.folder / "timed.up").touch()
+    guard(server, "timed", file="timed.up", interval=3600)
+    assert reason(server, "timed") == "granted"
+    flag.unlink()
+    server.apply(checks={"timed": {"file": "timed.up", "interval": 1800, "grace": 3600}})
+    assert reason(server, "timed") == "granted"
 
 
 OPEN_DURING_A_FLIP = """

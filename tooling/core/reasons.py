@@ -66,6 +66,9 @@ class Reason(NamedTuple):
 
     @property
     def _wording(self) -> tuple[str, str]:
+        if self.evidence.get("cleared"):
+            was = f"It was hidden when the session's list was made: {_WORDING[self.code][0]}"
+            return was, "That has since cleared. Refresh the session, then call it again."
         return _UNLISTED if self.code == "not_disclosed" and "scope" in self.evidence else _WORDING[self.code]
 
     @property

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from tooling.core import globs, lifecycle, rules
 from tooling.core.catalog import EMPTY, Catalog, Entry
-from tooling.core.reasons import Reason, because
+from tooling.core.reasons import HIDDEN, Reason, because
 from tooling.core.specs import BUILTIN_GROUPS, AgentSpec
 from tooling.core.world import Manifest, Tool, World, upstream_check
 
 _NOBODY = AgentSpec()
+_CAN_CLEAR = HIDDEN.keys() - {"not_granted", "not_delegated", "not_disclosed", "shadowed"}  # what `obstacle` finds
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ def sources(world: World, groups: Iterable[str]) -> list[str]:
 
 
 def _why_empty(world: World, group: str) -> Reason:
+    if group in world.upstreams and not world.upstreams[group].enabled:
+        return because("disabled", entry=f"upstreams.{group}")
     down = (_upstream_down(world, name) for name in sources(world, [group]))
     return next(filter(None, down), because("empty", group=group))
 
@@ -223,6 +226,9 @@ def recheck(world: World, agent_name: str, key: str, frozen: Manifest, now: floa
 
 def gate(world: World, agent_name: str, entry: Entry, frozen: Manifest | None, now: float) -> Reason | None:
     """Why a call to this entry of a session's catalog is refused, if it is."""
-    if not entry.usable or frozen is None:
-        return entry.reason
-    return recheck(world, agent_name, entry.key, frozen, now)
+    if entry.usable and frozen:
+        return recheck(world, agent_name, entry.key, frozen, now)
+    tool, (code, evidence) = world.tools.get(entry.key), entry.reason
+    if code in _CAN_CLEAR and tool and tool.manifest and not recheck(world, agent_name, tool.key, tool.manifest, now):
+        return because(code, **evidence, cleared=True)
+    return entry.reason
