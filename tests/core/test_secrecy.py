@@ -20,6 +20,12 @@ SECRET = "dummy0123456789abcdefghijk"
         {"args": [f"--token={SECRET}"]},
         {"args": ["--header", f"Authorization: Bearer {SECRET}"]},
         {"args": [f"postgresql://user:{SECRET}@db/name"]},
+        {"url": f"https://${{HOST:-a?key=b}}/mcp?user=${{USER}}&token={SECRET}"},
+        {"args": [f"postgresql://${{USER}}:{SECRET}@db/name"]},
+        {"args": [f"--header=Authorization: Bearer {SECRET}"]},
+        {"args": ["--config", json.dumps({"region": "eu", "apiKey": SECRET})]},
+        {"args": ["--config", json.dumps(json.dumps({"apiKey": SECRET}))]},
+        {"args": ["server.js", f"sk-{SECRET}"]},
         {"oauth": {"client_secret": SECRET}},
     ],
 )
@@ -31,11 +37,18 @@ def test_a_typed_secret_is_taken_out_once(entry):
     assert secrecy.extract("upstreams", "x", cleaned) == (cleaned, {})
 
 
+def test_a_new_secret_in_an_old_ones_place_does_not_replace_it():
+    old, stored = secrecy.extract("upstreams", "x", {"args": ["--token", "first"]})
+    new, found = secrecy.extract("upstreams", "x", {"args": ["--api-key", "second", *old["args"]]})
+    values = {f"${{secret:{name}}}": value for name, value in (stored | found).items()}
+    assert [values.get(word, word) for word in new["args"]] == ["--api-key", "second", "--token", "first"]
+
+
 def test_what_is_plainly_no_secret_stays_readable():
     entry = {
         "url": "https://example.com/mcp?page=1",
         "headers": {"Accept": "application/json", "Authorization": "Bearer ${TOKEN}"},
         "env": {"NODE_ENV": "production", "ROOT": "/srv/files", "PORT": "8080"},
-        "args": ["-y", "@modelcontextprotocol/server-filesystem", "--port", "80"],
+        "args": ["-y", "@modelcontextprotocol/server-filesystem", "--port", "80", "mcp-server-for-s3-and-ec2"],
     }
     assert secrecy.extract("upstreams", "x", entry) == (entry, {})
