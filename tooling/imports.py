@@ -18,6 +18,7 @@ _CARRIED = {"url", "transport", "headers", "oauth", "command", "args", "env", "c
 class Outcome(NamedTuple):
     report: configuration.Report
     unset: list[str]  # the variables that they read, and that have no value
+    untrusted: list[str]  # the upstreams whose read-only marks count for nothing
 
 
 def take(imported: Imported, origin: str, agent: str, trusted: Mapping[str, bool]) -> Outcome:
@@ -41,7 +42,9 @@ def take(imported: Imported, origin: str, agent: str, trusted: Mapping[str, bool
     references = REFERENCE.finditer(jsontext.dumps(imported.upstreams))
     needed = sorted({found["variable"] for found in references if found["variable"] and found["default"] is None})
     unset = [name for name in needed if not secrets.variable(name)]
-    return Outcome(configuration.apply(edits, configuration.COMMAND_LINE, origin=origin), unset)
+    report = configuration.apply(edits, configuration.COMMAND_LINE, origin=origin)
+    untrusted = [name for name in names.values() if not report.after.upstreams[name].trust_annotations]
+    return Outcome(report, unset, untrusted)
 
 
 def _fits(name: str, entry: Json, row: Upstream | None, origin: str) -> bool:

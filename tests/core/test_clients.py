@@ -93,7 +93,7 @@ def test_gemini(load, tmp_path):
     }
 
 
-def test_codex(load):
+def test_codex(load, tmp_path):
     text = f"""[mcp_servers.web]
         url = "{URL}"
         bearer_token_env_var = "TOKEN"
@@ -111,7 +111,7 @@ def test_codex(load):
             "deadline": 120,
             "include": [],
         },
-        "local": {"command": "run", "env": {"A": "${A:-}", "B": "${B:-}"}, "enabled": False},
+        "local": {"command": "run", "env": {"A": "${A:-}", "B": "${B:-}"}, "cwd": f"{tmp_path}/home", "enabled": False},
     }
 
 
@@ -123,12 +123,12 @@ def test_hermes(load):
     }
 
 
-def test_claude_codes_projects_keep_their_folders(load):
+def test_claude_codes_projects_keep_their_folders(load, tmp_path):
     git = {"mcpServers": {"git": {"command": "run"}}}
     projects = {"/srv/a": git, "/srv/b": git | {"disabledMcpServers": ["git"]}}
     imported = load("home/.claude.json", git | {"projects": projects})
     assert [(one.get("cwd"), one.get("enabled")) for one in imported.upstreams.values()] == [
-        (None, None),
+        (str(tmp_path / "home"), None),
         ("/srv/a", None),
         ("/srv/b", False),
     ]
@@ -141,9 +141,11 @@ def test_a_variable_that_the_server_expands_itself_reaches_it_unexpanded(load):
     assert [REFERENCE.sub(lambda found: found["default"], word) for word in args] == server["args"]
 
 
-def test_a_personal_file_has_no_workspace_and_a_command_line_is_split(load):
+def test_a_personal_file_has_no_workspace_and_a_command_line_is_split(load, tmp_path):
     imported = load("home/.cursor/mcp.json", {"mcpServers": {"a": {"command": 'npx -y "a b" ${workspaceFolder}'}}})
-    assert imported.upstreams == {"a": {"command": "npx", "args": ["-y", "a b", "${WORKSPACE_FOLDER}"]}}
+    assert imported.upstreams == {
+        "a": {"command": "npx", "args": ["-y", "a b", "${WORKSPACE_FOLDER}"], "cwd": str(tmp_path / "home")}
+    }
     assert "WORKSPACE_FOLDER" in imported.warnings[0]
 
 
@@ -178,6 +180,10 @@ def test_an_unreadable_file_names_the_cause_and_no_value(load, name, content, sa
     assert "PRIVATE" not in str(refusal.value)
 
 
+def test_toolcrib_under_another_name_is_known_by_its_key(load):
+    assert load(".mcp.json", snippet("claude-code", URL, "tck_a").text.replace("toolcrib", "gateway")).upstreams == {}
+
+
 @pytest.mark.parametrize("client", CLIENTS)
 def test_each_setup_is_its_clients_file_and_is_not_imported_again(load, client):
     setup = snippet(client, URL, "k3y")
@@ -187,6 +193,6 @@ def test_each_setup_is_its_clients_file_and_is_not_imported_again(load, client):
     assert imported.warnings == ["toolcrib: skipped, because it already points at Toolcrib"]
     upstream = load(name, setup.text.replace("toolcrib", "other")).upstreams["other"]
     if client == "claude-desktop":
-        assert upstream == {"command": "other", "args": ["stdio", URL], "env": {"TOOLCRIB_KEY": "k3y"}}
+        assert (upstream["args"], upstream["env"]) == (["stdio", URL], {"TOOLCRIB_KEY": "k3y"})
     else:
         assert (upstream["url"], upstream["headers"]) == (URL, {"Authorization": "Bearer k3y"})

@@ -52,7 +52,15 @@ def test_c21_from_import_to_an_unprompted_read_and_an_approved_write(server):
         server.post(f"/receipts/{held['id']}/approve")
         assert (working.result(), held["tool"], len(lines(log))) == (("unasked", "wrote k"), "notes_write", 1)
 
-    assert "No changes." in server.run("import", file).stdout
+    assert server.run("import", file).stdout.startswith("No changes.\n\n1. ")
+
+
+def test_a_personal_file_gets_a_command_that_needs_no_path_and_its_export_applies_as_no_change(server):
+    servers = {"plain": stdio_upstream(disabled=True), "windows": stdio_upstream(disabled=True, cwd="C:\\work")}
+    done = server.run("import", saved(server, "Claude/claude_desktop_config.json", servers))
+    assert "wait for an approval on plain, windows" in done.stdout
+    program = json.loads(done.stdout.partition("only this once.")[2])["mcpServers"]["toolcrib"]["command"]
+    assert program.startswith("/") and os.access(program, os.X_OK)
     (server.folder / "exported.toml").write_text(server.run("export").stdout)
     assert server.run("apply", "exported.toml").stdout == "No changes.\n"
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from tooling.core import conditions, globs, rules
 from tooling.core.errors import Problem
 from tooling.core.jsontext import Json
-from tooling.core.specs import BUILTIN_GROUPS, KINDS, REFERENCE, RuleSpec
+from tooling.core.specs import BUILTIN_GROUPS, KINDS, REFERENCE, ROOTED, RuleSpec
 from tooling.core.world import World
 
 Entries = dict[tuple[str, str], Json]  # by kind and name
@@ -57,7 +57,7 @@ def _anchored(kind: str, entry: Json, folder: Path) -> Json:
     """Relative paths start at the file's folder."""
 
     def absolute(path: Any) -> Any:
-        return str(folder / Path(path).expanduser()) if isinstance(path, str) and not path.startswith("${") else path
+        return str(folder / Path(path).expanduser()) if isinstance(path, str) and not ROOTED.match(path) else path
 
     def module(name: str) -> Any:
         as_file = f"{name.replace('.', '/')}.py"

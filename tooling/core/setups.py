@@ -31,11 +31,11 @@ class Setup:
     text: str
 
 
-def snippet(client: str, mcp_url: str, key: str) -> Setup:
+def snippet(client: str, mcp_url: str, key: str, program: str = "toolcrib") -> Setup:
     if client not in _CLIENTS:
         raise Problem(f"Unknown client. Use one of {', '.join(CLIENTS)}.")
     title, file, root = _CLIENTS[client]
-    document = {root: {"toolcrib": _server(client, mcp_url, key)}}
+    document = {root: {"toolcrib": _server(client, mcp_url, key, program)}}
     language = file.rpartition(".")[2]
     if language == "toml":
         return Setup(title, file, language, tomli_w.dumps(document))
@@ -44,11 +44,11 @@ def snippet(client: str, mcp_url: str, key: str) -> Setup:
     return Setup(title, file, language, json.dumps(document, indent=2) + "\n")
 
 
-def _server(client: str, url: str, key: str) -> Json:
+def _server(client: str, url: str, key: str, program: str) -> Json:
     headers = {"Authorization": f"Bearer {key}"}
     match client:
         case "claude-desktop":
-            return {"command": "toolcrib", "args": ["stdio", url], "env": {"TOOLCRIB_KEY": key}}
+            return {"command": program, "args": ["stdio", url], "env": {"TOOLCRIB_KEY": key}}
         case "codex":
             return {"url": url, "http_headers": headers}
         case "windsurf":

@@ -16,6 +16,8 @@ BUILTIN_GROUPS = ("capabilities", "session", "workspace", "dynamic", "code")
 PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 # ${VAR} and ${VAR:-default} read the host; ${secret:NAME} reads a secret that is stored encrypted.
 REFERENCE = re.compile(r"\$\{(?:secret:(?P<secret>[^}]+)|(?P<variable>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?)\}")
+# A path that no folder can be put before: it starts with a reference, or with a Windows drive.
+ROOTED = re.compile(r"\$\{|[A-Za-z]:[\\/]")
 
 
 def _web_address(url: str) -> str:

@@ -1,4 +1,6 @@
+import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 import djclick as click
@@ -39,10 +41,18 @@ def command(file: Path, agent: str | None, trust: bool | None) -> None:
     show(outcome.report)
     if outcome.unset:
         click.secho(f"Set {', '.join(outcome.unset)} in {settings.HOME / '.env'}, as NAME=value.", fg="yellow")
-    if not trusted:
-        click.echo("Every call waits for an approval. To let reads run, import again with --trust-annotations.")
+    if outcome.untrusted and not trusted:
+        click.echo(
+            f"Even reads will wait for an approval on {', '.join(outcome.untrusted)}. "
+            "To let them run, import again with --trust-annotations before step 2."
+        )
+    _show_steps(file, imported, keys.issue("agent", agent, COMMAND_LINE))
 
-    setup = setups.snippet(imported.client, f"{settings.PUBLIC_URL}/mcp", keys.issue("agent", agent, COMMAND_LINE))
+
+def _show_steps(file: Path, imported: clients.Imported, key: str) -> None:
+    # A desktop application does not have the shell's PATH.
+    program = shutil.which("toolcrib", path=sysconfig.get_path("scripts")) or "toolcrib"
+    setup = setups.snippet(imported.client, f"{settings.PUBLIC_URL}/mcp", key, program)
     originals = ", ".join(dict.fromkeys(map(jsontext.dumps, imported.original_names.values())))
     click.echo(
         f"\n1. Start the gateway with `toolcrib serve`, if it is not running.\n2. Remove from {file}: {originals}"

@@ -15,7 +15,7 @@ from tooling.core.clients.files import Server, read_text
 from tooling.core.clients.variables import rewrite
 from tooling.core.errors import Problem
 from tooling.core.jsontext import Json
-from tooling.core.specs import UpstreamSpec
+from tooling.core.specs import ROOTED, UpstreamSpec
 
 _TRANSPORTS = {"sse": "sse", "http": "http", "streamablehttp": "http"}
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -70,7 +70,7 @@ class Entry:
             "command": self._path(command) if command.startswith("~") else command,
             "args": [self._text(word, own) for word in (*words[1:], *args)],
             "env": env,
-            "cwd": self._path(self._text(cwd)) if cwd else str(self._server.workspace or ""),
+            "cwd": self._path(self._text(cwd)) if cwd else str(self._server.folder),
         }
         return {key: value for key, value in upstream.items() if value}
 
@@ -172,7 +172,7 @@ class Entry:
         return rewrite(_scalar(value, "command, address or folder"), self._server, self.warnings, own)
 
     def _path(self, text: str) -> str:
-        if re.match(r"\$\{|[A-Za-z]:[\\/]", text):
+        if ROOTED.match(text):
             return text
         return str(Path.home() / text[2:] if re.match(r"~($|[\\/])", text) else self._server.base / text)
 
@@ -189,5 +189,5 @@ def _is_toolcrib(name: str, upstream: Json) -> bool:
     return bool(
         name.lower() == "toolcrib"
         or re.search(r"\btoolcrib\S* stdio\b", launch)
-        or re.search(r"(?i)\btoolcrib-(?:session|user):|\{TOOLCRIB_KEY\b", headers)
+        or re.search(r"(?i)\btoolcrib-(?:session|user):|\{TOOLCRIB_KEY\b|\bbearer tck_", headers)
     )

@@ -52,6 +52,11 @@ class Server:
     defaults: dict[str, str]
     switched_off: bool
 
+    @property
+    def folder(self) -> Path:
+        """Where it runs unless it names a place. It must not depend on where the gateway was started."""
+        return self.workspace or (Path.home() if self.base.is_relative_to(Path.home()) else self.base)
+
 
 def load(path: Path) -> tuple[str, list[Server]]:
     path = path.expanduser().absolute()

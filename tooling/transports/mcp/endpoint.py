@@ -23,7 +23,7 @@ SESSION_HEADER = "mcp-session-id"
 # How a server says, with HTTP 400, that it no longer knows our session or speaks our version.
 _FORGOTTEN = re.compile(r"session|not initialized|protocol version", re.IGNORECASE)
 _HINTS = {
-    401: "it wants credentials; check its headers or oauth.",
+    401: "it wants credentials; check its headers, or turn on oauth to sign in with a browser.",
     403: "its credentials do not allow this.",
     404: "check the path in its url.",
 }
