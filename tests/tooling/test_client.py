@@ -42,6 +42,14 @@ def test_a_session_from_opening_to_end(server):
         assert raised.value.status == 404
 
 
+def test_an_address_and_a_key_are_taken_as_pasted_or_refused_at_once(server):
+    with Client(f"{server.url}/mcp", f"{server.key('bot')}\n") as client:
+        assert client.open_session().id.startswith("ses_")
+    for url, key, said in (("127.0.0.1:8000", "a", "whole address"), (server.url, "a\nb", "agent's key")):
+        with pytest.raises(ValueError, match=said):
+            Client(url, key)
+
+
 def test_the_async_client_does_the_same(server):
     async def use():
         async with AsyncClient(server.url, server.key("asker")) as client:

@@ -71,12 +71,22 @@ class Flows:
     retries: int
     session: str = ""
 
+    @classmethod
+    def of_key(cls, url: str, key: str, retries: int) -> "Flows":
+        """Takes them as people paste them. What can never be sent is refused here, and not after every retry."""
+        url, key = url.strip().rstrip("/").removesuffix("/mcp").removesuffix("/api/v1"), key.strip()
+        if not url.lower().startswith(("http://", "https://")):
+            raise ValueError("url must be the gateway's whole address, such as http://127.0.0.1:8000")
+        if not (key and key.isascii() and key.isprintable()):
+            raise ValueError("key must be an agent's key. `toolcrib agent key NAME` makes one.")
+        return cls(url, key, retries)
+
     def send(self, method: str, path: str, body: Any = None, key: str | None = None) -> Flow[Json]:
         """Every request is safe to repeat: those that run tools carry a key, and a spare session does no harm."""
         headers = {"Authorization": f"Bearer {self.credential}", "Content-Type": "application/json"}
         request = httpx2.Request(
             method,
-            f"{self.url.rstrip('/')}/api/v1{path}",
+            f"{self.url}/api/v1{path}",
             content=None if body is None else jsontext.encode(to_jsonable_python(body, bytes_mode="base64")),
             headers=headers | ({"Idempotency-Key": key} if key else {}),
             extensions={"timeout": TIMEOUT.as_dict()},

@@ -10,7 +10,7 @@ from tooling.core.jsontext import Json
 
 class Client:
     def __init__(self, url: str, key: str, *, retries: int = 8) -> None:
-        self._flows, self._http = Flows(url, key, retries), httpx2.Client()
+        self._flows, self._http = Flows.of_key(url, key, retries), httpx2.Client()
 
     def __enter__(self) -> Self:
         return self
