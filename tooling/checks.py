@@ -145,7 +145,7 @@ async def _sync(world: World, upstream: str, timeout: float) -> None:
     # Only secrets' values are masked here: a schema may well have a property called "password".
     text = await asyncio.to_thread(lambda: secrets.redactor(world).text(jsontext.dumps([offered, offer._asdict()])))
     await runtime.blocking(registry.sync, upstream, route_digest(world.upstreams[upstream]), *jsontext.loads(text))
-    for name in {item.get("check") for item in offered} - {None, ""}:
+    for name in {item.get("check", "") for item in offered} - {""}:
         runtime.spawn(probe(name))
 
 

@@ -135,10 +135,12 @@ def edit(request: PageRequest, kind: str, name: str = "") -> HttpResponse:
 def remove(request: PageRequest, kind: str, name: str) -> HttpResponse:
     found, draft = _editable(worlds.latest(), kind, name), Draft()
     if request.method != "POST":
-        draft.remove(kind, name)
-        return render(request, "catalog/remove.html", found | _outcome(request, draft, (kind, name)))
+        draft.remove(kind, name)  # It refuses now what could not be removed.
+        return render(request, "catalog/remove.html", found)
     version = request.POST.get("version", "")
     draft.remove(kind, name, int(version) if version.isdecimal() and len(version) < 10 else 0)
+    if "preview" in request.POST:  # A dry run takes the write lock, which no GET may.
+        return preview(request, draft, (kind, name))
     save(request, draft)
     return back(request, f"Removed [{kind}.{name}].", f"/{kind}")
 

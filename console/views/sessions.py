@@ -96,7 +96,7 @@ def show(request: PageRequest, id: str) -> HttpResponse:
         "revision": revision,
         "revisions": session.revisions.filter(number__lte=revision.number + 3).order_by("-number")[:8],
         "inactive": set(catalog.groups) - set(sessions.active_groups(session, listed_only=True)) if live else (),
-        "receipts": session.receipts.defer("result").order_by("-id")[:10],
+        "receipts": filters.brief(session.receipts.all()).order_by("-id")[:10],
         "children": with_counts().filter(parent=session).order_by("-id")[:10],
         "grants": session.grants.filter(revoked_at=None).order_by("-id"),
         **folds.table(request, catalog),

@@ -8,6 +8,7 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.urls import path
 
+from console import filters
 from console.views import entries, folds
 from console.views.entry_forms import EFFECTS
 from console.views.frame import PageRequest, back, page
@@ -131,7 +132,7 @@ def show(request: PageRequest, name: str) -> HttpResponse:
         "change": row.quarantined and change_of(row),
         "pause": entries.pause_of(world, "tool", row.full_name),
         "history": _history(row),
-        "receipts": models.Receipt.objects.filter(tool=row.name).defer("result").order_by("-id")[:10],
+        "receipts": filters.brief(models.Receipt.objects.filter(tool=row.name)).order_by("-id")[:10],
         **_audience(row.key, request.GET.get("cursor", "")),
     }
     return render(request, "tools/show.html", context)

@@ -60,7 +60,8 @@ def test_a_preview_saves_nothing_and_shows_what_a_new_session_then_sees(server, 
     assert promised == dict.fromkeys(server.session("reader").tools(), "added")
     assert set(promised) == {"await_call", "desk_add", "desk_echo"}
 
-    assert previewed(admin.get("/remove/group/new")) == dict.fromkeys(promised, "removed")
+    removal = admin.post("/remove/group/new", data={"version": 1, "preview": 1})
+    assert previewed(removal) == dict.fromkeys(promised, "removed")
     saved(admin.post("/remove/group/new", data={"version": 1}))
     assert server.session("reader").tools() == []
     assert "Version 2, by admin" in admin.get("/agents/reader").text

@@ -21,15 +21,15 @@ FINDINGS = """async (only) => {
   return violations.filter(serious).map((found) => `${found.id}: ${found.nodes[0].html}`);
 }"""
 BY_LOOKS = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]  # what a theme or a width can change
-# The most that each may make. The login and the frame take five, and a removal is previewed by a dry run.
+# The most that each may make. The login and the frame take five.
 QUERIES = {
     "/": 14, "/account": 6, "/agents": 7, "/agents/*": 9, "/audit": 8, "/checks": 8, "/checks/*": 9, "/dynamic": 8,
     "/dynamic/*/*": 13, "/edit/agent/*": 7, "/edit/check/*": 7, "/edit/group/*": 7, "/edit/tool/*": 7,
     "/edit/upstream/*": 7, "/groups": 6, "/groups/*": 7, "/inbox": 12, "/inbox/*": 13, "/keys": 6, "/login": 4,
     "/new/agent": 6, "/new/check": 6, "/new/group": 6, "/new/notice": 5, "/new/rule": 7, "/new/upstream": 6,
     "/notices": 7, "/notices/*": 8, "/pauses": 7, "/people": 9, "/people/*": 8, "/receipts": 8, "/receipts/*": 12,
-    "/reconcile": 7, "/remove/agent/*": 53, "/remove/check/*": 52, "/remove/group/*": 52, "/remove/tool/*": 59,
-    "/remove/upstream/*": 58, "/rules": 6, "/rules/*": 8, "/rules/*/edit": 7, "/search": 10, "/sessions": 7,
+    "/reconcile": 7, "/remove/agent/*": 9, "/remove/check/*": 9, "/remove/group/*": 9, "/remove/tool/*": 9,
+    "/remove/upstream/*": 12, "/rules": 6, "/rules/*": 8, "/rules/*/edit": 7, "/search": 10, "/sessions": 7,
     "/sessions/*": 13, "/sessions/*/diff": 9, "/sessions/*/drift": 7, "/sessions/*/served": 7,
     "/sessions/*/timeline": 14, "/tools": 6, "/tools/*": 11, "/upstreams": 8, "/upstreams/*": 8,
     "/upstreams/*/changes": 7, "/upstreams/*/review": 7, "/why": 15,
