@@ -1,5 +1,6 @@
 """A process on a test's home that evaluates one expression a line, with `tooling`'s modules and `models` in scope."""
 
+import builtins
 import importlib
 import json
 import os
@@ -41,7 +42,7 @@ def log_in(name):
 
 class Scope(dict):
     def __missing__(self, name):
-        if name in globals() or hasattr(__builtins__, name):
+        if name in globals() or hasattr(builtins, name):
             raise KeyError(name)
         return importlib.import_module(f"tooling.{name}")
 
