@@ -67,6 +67,7 @@ def test_a_call_continues_the_agents_trace_and_hands_it_to_the_upstream(server, 
     [rules], [client] = collector.named(trace, "rules.evaluate"), collector.named(trace, "tools/call inspect")
     assert rules.attributes == {"toolcrib.rule": "easy", "toolcrib.rule.action": "allow"}
     assert (client.kind, client.attributes["mcp.method.name"]) == ("CLIENT", "tools/call")
+    assert client.attributes.keys() >= {"jsonrpc.request.id", "mcp.protocol.version"}
     assert upstream_got(receipt["result"]) == f"00-{trace.id}-{client.id}-01"
     assert server.receipt(receipt["id"])["trace_id"] == trace.id
     assert (span.resource["service.name"], collector.headers["x-tenant"]) == ("toolcrib", "blue")

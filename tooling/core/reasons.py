@@ -27,7 +27,10 @@ HIDDEN = {
         "The parent session did not pass it on.",
         "Open a child with its group, from a parent that has it.",
     ),
-    "check_failed": ("The check {check} is not passing.", "Mend what the check tests; the next probe restores it."),
+    "check_failed": (
+        "The check {check} is not passing.",
+        "Mend what it tests. A list without the tool then needs a refresh.",
+    ),
     "upstream_down": ("The upstream {upstream} {trouble}.", "Its page in the console shows the last error."),
     "quarantined": (
         "Its definition is new or has changed, and no admin has accepted it.",

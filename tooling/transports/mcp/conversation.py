@@ -15,7 +15,7 @@ from mcp.shared._otel import SendSpan
 from mcp.shared.dispatcher import CallOptions
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
-from opentelemetry.trace import INVALID_SPAN
+from opentelemetry.trace import INVALID_SPAN, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tooling.core.errors import Failure, NoAnswer, NotSent, Rejected
@@ -134,6 +134,10 @@ class Conversation:
     async def _keep_listening(self, wanted: Json, on_acknowledged: Callable[[], None]) -> None:
         while True:
             number = next(self._numbers)
+            if method in ("tools/call", "tasks/get"):  # Each is sent under a client span of its own.
+                get_current_span().set_attributes(
+                    {"jsonrpc.request.id": str(number), "mcp.protocol.version": self.protocol}
+                )
             self._relay.acknowledgements[number] = on_acknowledged
             try:
                 with suppress(Failure):
