@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tooling.core.jsontext import Json
 
 Provider = Literal["openai", "openai-responses", "anthropic", "gemini"]
-Format = Literal["mcp"] | Provider
+Format = Literal["mcp", Provider]
 Wait = Annotated[float, Field(ge=0, le=3600, description="Seconds to wait for the call to end.")]
 
 

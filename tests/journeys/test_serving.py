@@ -37,6 +37,10 @@ def test_the_first_run_makes_private_secrets_and_prints_a_login_that_works(tmp_p
         assert server.log.count("Log in as") == 1
 
 
+def test_resume_with_nothing_paused_is_no_error(server):
+    assert server.run("resume").stdout == "Nothing is paused.\n"
+
+
 def test_commands_print_a_credential_and_nothing_else(server):
     assert re.fullmatch(r"\w+\n", server.run("user", "add", "ann", "--role", "viewer").stdout)
     token, key = server.run("user", "token", "ann").stdout, server.run("agent", "key", "bot").stdout

@@ -8,7 +8,7 @@ import djclick as click
 @click.command()
 @click.option("--port", default=8000, show_default=True, type=click.IntRange(1, 65535))
 def command(port: int) -> None:
-    """Run a real upstream and scripted agents through the gateway, in a temporary home."""
+    """Run a real upstream and scripted agents, in a temporary home."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:

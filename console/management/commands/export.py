@@ -7,5 +7,5 @@ from tooling import configuration
 @click.command()
 @at_home
 def command() -> None:
-    """Print the configuration as TOML, with references in place of secrets."""
+    """Print the configuration as TOML. Secrets stay out, as references."""
     click.echo(configuration.export(), nl=False)

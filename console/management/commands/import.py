@@ -27,7 +27,7 @@ QUESTION = "Trust the read-only marks of {}? Tools so marked then run without as
 )
 @at_home
 def command(file: Path, agent: str | None, trust: bool | None) -> None:
-    """Take the servers from an MCP client's own configuration FILE, which is left as it is."""
+    """Take the servers from an MCP client's own FILE. The file is left as it is."""
     imported = clients.read(file)
     for warning in imported.warnings:
         click.secho(f"Warning: {warning}", fg="yellow", err=True)

@@ -12,7 +12,7 @@ from tooling.telemetry import tallies
 @click.option("--note", default="", help="Why. The console's banner shows it.")
 @at_home
 def command(kind: str, name: str, note: str) -> None:
-    """Pause an agent, a tool or an upstream by NAME, or else all writes."""
+    """Pause an agent, a tool or an upstream, or else all writes."""
     cancelled = pauses.pause(kind, name, COMMAND_LINE, note)
     tallies.save()  # It may have ended calls, which count.
     click.echo(

@@ -1,7 +1,7 @@
 import djclick as click
 
 from console.management.home import at_home
-from tooling import pauses
+from tooling import pauses, worlds
 from tooling.configuration import COMMAND_LINE
 
 
@@ -11,5 +11,8 @@ from tooling.configuration import COMMAND_LINE
 @at_home
 def command(kind: str, name: str) -> None:
     """Lift a pause."""
+    if not worlds.latest().pauses:
+        click.echo("Nothing is paused.")
+        return
     pauses.resume(kind, name, COMMAND_LINE)
     click.echo("Resumed.")

@@ -10,7 +10,7 @@ from console.mcp import stdio
 @click.command()
 @click.argument("url")
 def command(url: str) -> None:
-    """Speak MCP on standard input and output, for a client that can only launch a command.
+    """Bridge an MCP client that can only launch a command.
 
     URL is the gateway's address. The agent's key is read from TOOLCRIB_KEY. Each launch is one session.
     """
