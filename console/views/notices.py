@@ -8,9 +8,10 @@ from django.shortcuts import render
 from django.urls import path
 
 from console import filters
+from console.views.entry_forms import valid
 from console.views.frame import PageRequest, back, page
 from tooling import notices, secrets, worlds
-from tooling.core.errors import NotFound, Problem
+from tooling.core.errors import NotFound
 from tooling.core.specs import NoticeEvent
 from tooling.core.world import World
 from tooling.models import Delivery, Notice
@@ -88,10 +89,8 @@ def write(request: PageRequest) -> HttpResponse:
     if request.method != "POST":
         form = NoticeForm(initial={"version": 0, "events": get_args(NoticeEvent)})
         return render(request, "notices/new.html", {"form": form})
-    form = NoticeForm(request.POST)
-    if not form.is_valid():
-        raise Problem(" ".join(f"{form[key].label}: {errors[0]}" for key, errors in form.errors.items()))
-    typed = form.cleaned_data | {"approvers": form.cleaned_data["approvers"].replace(",", " ").split()}
+    typed = valid(NoticeForm(request.POST))
+    typed["approvers"] = typed["approvers"].replace(",", " ").split()
     notices.save(typed["name"], typed, request.user, typed["version"])
     return back(request, "Saved. Send a test to see that it arrives.", f"/notices/{typed['name']}")
 

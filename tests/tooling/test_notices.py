@@ -1,4 +1,5 @@
 import pytest
+import tomli_w
 from standardwebhooks import Webhook
 
 from tests.support import receivers
@@ -152,6 +153,15 @@ def test_an_admin_adds_tests_edits_and_removes_a_mail_notice(server):
     assert console.get("/notices/mail").status_code == 404
 
 
+def test_apply_rejects_a_url_or_a_secret_that_could_never_work(server, hooks, tmp_path):
+    entries = {"chat": {"url": "slak://T1/B2/a-private-token"}, "hook": hooks.notice("hook", secret="abcde")}
+    (file := tmp_path / "bad.toml").write_text(tomli_w.dumps({"notices": entries}))
+    done = server.run("apply", file, check=False)
+    assert done.returncode == 1 and "a-private-token" not in done.stdout + done.stderr
+    assert f"{file}: [notices.chat] url: Apprise does not understand" in done.stderr
+    assert f"{file}: [notices.hook] secret: The secret is not base64" in done.stderr
+
+
 def test_the_console_sets_nothing_that_reads_the_host(server, hooks):
     console, chat = server.console(), f"json://{hooks.address}/chat"
     server.apply(notices={"hosts": {"url": chat}, "variable": hooks.notice("v", secret="${HOOK_SECRET}")})
@@ -161,6 +171,7 @@ def test_the_console_sets_nothing_that_reads_the_host(server, hooks):
         (hooks.notice("a", secret="${secret:notices.hosts.url}"), 403),
         (hooks.notice("a", secret="!!!"), 422),
         (hooks.notice("a", secret=""), 422),
+        ({"url": "slack://incomplete"}, 422),
         ({}, 422),
         (hooks.notice("a") | {"name": "hosts", "version": 1}, 403),
     ):

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tooling.core import conditions, globs, rules
+from tooling.core import conditions, globs, notices, rules
 from tooling.core.errors import Problem
 from tooling.core.jsontext import Json
-from tooling.core.specs import BUILTIN_GROUPS, KINDS, REFERENCE, ROOTED, RuleSpec
+from tooling.core.specs import BUILTIN_GROUPS, KINDS, REFERENCE, ROOTED, NoticeSpec, RuleSpec
 from tooling.core.world import World
 
 Entries = dict[tuple[str, str], Json]  # by kind and name
@@ -101,6 +101,8 @@ def shape_faults(kind: str, name: str, entry: Json) -> Iterator[str]:
             conditions.compiled(spec.when)
         except conditions.BadCondition as error:
             yield f"{where} when: {error}"
+    if isinstance(spec, NoticeSpec):
+        yield from (f"{where} {fault}" for fault in notices.faults(spec))
 
 
 def reference_faults(world: World) -> Iterator[str]:

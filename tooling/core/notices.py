@@ -1,12 +1,18 @@
-"""Who hears of what, in which words, and which addresses the console may set."""
+"""Who hears of what, in which words, which addresses can be used, and which the console may set."""
 
+import logging
 import re
 import unicodedata
+from collections.abc import Iterator
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook
+
 from tooling.core import addresses
+from tooling.core.errors import NotSent
 from tooling.core.jsontext import Json
-from tooling.core.specs import NoticeSpec
+from tooling.core.specs import REFERENCE, NoticeSpec
 
 # Apprise also runs commands, writes to the host's log and reads templates and keys from its files.
 _SLACK_OR_MAIL = re.compile(r"(slack://|mailtos?://|https://hooks\.slack\.com/)(?!.*://)[^\s;?]+(\?[^\s;?]*)?")
@@ -14,6 +20,34 @@ _OPTIONS = ("to", "from", "cc", "bcc", "reply", "name", "user", "pass", "smtp", 
 # All but letters, digits, a few harmless marks, and underscores inside a word.
 _ACTIVE = re.compile(r"[^\w ,'-]|(?<![^\W_])_|_(?![^\W_])")
 _DOT = "\N{ONE DOT LEADER}"
+
+logging.getLogger("apprise").propagate = False  # Its lines quote addresses, which are credentials.
+
+
+def signer(secret: str) -> Webhook:
+    try:
+        return Webhook(secret)
+    except (ValueError, EmptyWebhookSecretError):
+        raise NotSent("The secret is not base64. Make one with: openssl rand -base64 32") from None
+
+
+def service(url: str) -> Any:
+    import apprise  # It is slow to load, and most processes never need it.
+
+    # Given a string, `Apprise.add` would split it into several addresses.
+    if (found := apprise.Apprise.instantiate(url)) is None:
+        raise NotSent("Apprise does not understand the URL. Check it against Apprise's page for that service.")
+    return found
+
+
+def faults(spec: NoticeSpec) -> Iterator[str]:
+    """What would fail every delivery. The value behind a reference is known only when one is sent."""
+    for key, value, read in (("secret", spec.secret, signer), ("url", spec.url, service)):
+        if value and not REFERENCE.search(value):
+            try:
+                read(value)
+            except NotSent as fault:
+                yield f"{key}: {fault}"
 
 
 def wanted(spec: NoticeSpec, message: Json) -> bool:

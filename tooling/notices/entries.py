@@ -2,11 +2,10 @@
 
 from tooling import configuration, people, secrets, worlds
 from tooling.core import notices
-from tooling.core.errors import Failure, Forbidden, NotFound, Problem
+from tooling.core.errors import Forbidden, NotFound
 from tooling.core.jsontext import Json
 from tooling.core.world import World
 from tooling.models import Notice, Person
-from tooling.transports import notices as transport
 
 
 def host_only(world: World, name: str) -> bool:
@@ -35,11 +34,6 @@ def save(name: str, typed: Json, person: Person, version: int) -> None:
             "The console takes one slack://, https://hooks.slack.com/, mailto:// or mailtos:// URL, with no option "
             "that reads a file and no link-local host. Set any other with `toolcrib apply`."
         )
-    if "secret" in given:
-        try:
-            transport.signer(given["secret"])
-        except Failure as failure:
-            raise Problem(str(failure)) from None
     stored = Notice.objects.filter(name=name, version=version).values_list("spec", flat=True).first() or {}
     keys = ("url",) if "url" in given else ("webhook", "secret") if given else ("webhook", "secret", "url")
     entry = {key: stored[key] for key in keys if key in stored} | given | {"events": typed["events"]}

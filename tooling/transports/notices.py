@@ -1,29 +1,19 @@
 """Send one notice: as a signed webhook, or through Apprise. A failure's text never holds the address."""
 
 import asyncio
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import aiohttp
-from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook
 
-from tooling.core import jsontext
-from tooling.core.errors import Failure, NoAnswer, NotSent, Rejected
+from tooling.core import jsontext, notices
+from tooling.core.errors import Failure, NoAnswer, Rejected
 from tooling.core.jsontext import Json
 from tooling.transports.mcp import guarded_session
 
 SECONDS = 15
 
 _apprise_threads = ThreadPoolExecutor(4, "notices")
-logging.getLogger("apprise").propagate = False  # Its lines quote addresses, which are credentials.
-
-
-def signer(secret: str) -> Webhook:
-    try:
-        return Webhook(secret)
-    except (ValueError, EmptyWebhookSecretError):
-        raise NotSent("The secret is not base64. Make one with: openssl rand -base64 32") from None
 
 
 async def post(url: str, secret: str, id: str, message: Json) -> None:
@@ -32,7 +22,7 @@ async def post(url: str, secret: str, id: str, message: Json) -> None:
         "Content-Type": "application/json",
         "webhook-id": id,
         "webhook-timestamp": str(int(now.timestamp())),
-        "webhook-signature": signer(secret).sign(id, now, body.decode()),
+        "webhook-signature": notices.signer(secret).sign(id, now, body.decode()),
     }
     try:
         async with (
@@ -57,10 +47,7 @@ async def notify(url: str, title: str, body: str) -> None:
 def _notify(url: str, title: str, body: str) -> None:
     import apprise  # It is slow to load, and most processes never need it.
 
-    # Given a string, `add` would split it into several addresses.
-    service = apprise.Apprise.instantiate(url)
-    if service is None:
-        raise NotSent("Apprise does not understand the URL. Check it against Apprise's page for that service.")
+    service = notices.service(url)
     with apprise.Apprise(service).notify(body, title, body_format=apprise.NotifyFormat.TEXT, timeout=SECONDS) as result:
         if not result:
             raise Failure(
