@@ -6,6 +6,7 @@ from tooling.core import rules, visibility
 from tooling.core.jsontext import Json
 from tooling.core.reasons import Reason
 from tooling.core.rules import Rule, Ruling
+from tooling.core.specs import RuleSpec
 from tooling.core.world import Manifest, World
 from tooling.ledger import admission
 from tooling.ledger.admission import Refusal
@@ -14,6 +15,8 @@ from tooling.models import Grant, Receipt, Session
 
 def refusal_for(world: World, reason: Reason) -> Refusal:
     rule = next((rule for rule in world.rules if rule.name == reason.evidence.get("rule")), None)
+    if reason.code == "denied_by_rule":  # A catalog may have frozen a version that has since been replaced or removed.
+        rule = Rule(reason.evidence["rule"], reason.evidence["version"], RuleSpec(action="deny"))
     message = f"This tool cannot be used. {reason.text} {reason.remedy}"
     return Refusal(reason.code, message, rule, {"reason": reason.code, "evidence": reason.evidence})
 

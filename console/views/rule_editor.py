@@ -1,6 +1,7 @@
 """Write a rule: checked as one types, tried on a sample call, and replayed over recorded ones before it is saved."""
 
 import contextlib
+import re
 from typing import Any
 
 from django import forms
@@ -32,7 +33,7 @@ class _Form(forms.Form):
 
     name = _text("Name", placeholder="big-refunds")
     description = _text("Description", "An agent reads this when the rule denies its call.", code=False)
-    tools = _text("Tools", "Such as shop_refund, files_*", placeholder="*")
+    tools = _text("Tools", "With commas between, as in shop_refund, files_*", placeholder="*")
     agents = _text("Agents", "Names or globs. Empty means all.", placeholder="*")
     when = _text("Condition", "CEL. Empty means every call.", 4, placeholder="args.amount > 100")
     action = forms.ChoiceField(
@@ -51,12 +52,18 @@ class _Form(forms.Form):
     sample_arguments = _text("Arguments", rows=3, placeholder='{"amount": 250}')
 
 
+def _items(key: str, text: str) -> list[str]:
+    """An upstream may put a space in a tool's name, and a glob a comma in its brackets."""
+    items = re.findall(r"(?:\[[^\[\]]*\]|[^,])+" if key == "tools" else r"[^,\s]+", text)
+    return [item.strip() for item in items if item.strip()]
+
+
 def _entry(typed: dict[str, str]) -> Json:
     """What was typed, as it would stand in the configuration file."""
     entry: Json = {}
     for key in RuleSpec.model_fields:
         if (text := typed.get(key, "")) and (key not in _ASKING or typed.get("action") == "ask"):
-            entry[key] = text.replace(",", " ").split() if key in _LISTS else text
+            entry[key] = _items(key, text) if key in _LISTS else text
             if key in ("quorum", "expires"):
                 with contextlib.suppress(ValueError):  # It stays text, and the check says what is wrong with that.
                     entry[key] = int(text) if text.isdecimal() else float(text)

@@ -122,6 +122,14 @@ def test_a_receipt_cites_a_version_that_outlives_the_rule(server):
     } == {404}
 
 
+def test_a_frozen_deny_is_cited_as_it_was(server):
+    server.apply(rules={"barred": {"agents": ["versioned"], "tools": ADD, "action": "deny"}})
+    session = server.session("versioned")
+    for later in ({"agents": ["versioned"], "tools": ADD, "action": "allow"}, None):
+        server.apply(rules={"barred": later})
+        assert decided(server, session.call("up_add", {"a": 1, "b": 1})) == (DENIED, "barred", 1)
+
+
 def test_c25_a_deny_rule_that_matches_nothing_gets_a_warning(server):
     typo = {"tools": ["up_wirte"], "action": "deny"}
     warning = "up_wirte matches no tool; did you mean up_write?"
@@ -164,12 +172,13 @@ def test_the_editor_saves_only_a_sound_rule_and_overwrites_nobody(server):
     ):
         refused = console.post("/new/rule", data=typed | wrong)
         assert refused.status_code == 422 and fault in words(refused)
+    denying = {"action": "deny", "tools": "up_drop table, up_[a,b]*,", "version": "1"}
     assert console.post("/new/rule", data=typed).headers["location"] == "/rules/mine"
-    assert console.post("/rules/mine/edit", data=typed | {"action": "deny", "version": "1"}).status_code == 302
+    assert console.post("/rules/mine/edit", data=typed | denying).status_code == 302
     assert console.post("/rules/mine/edit", data=typed | {"action": "allow", "version": "1"}).status_code == 409
     assert console.post("/rules/mine/remove", data={"version": "1"}).status_code == 409
     stored = server.inside("models.Rule.objects.values_list('spec', 'changed_by').get(name='mine')")
-    assert stored == [{"agents": ["nobody"], "action": "deny"}, "admin"]
+    assert stored == [{"tools": ["up_drop table", "up_[a,b]*"], "agents": ["nobody"], "action": "deny"}, "admin"]
     assert "none would change" in words(console.post("/rules/mine/edit?do=replay-removal", data=typed))
     assert console.post("/rules/mine/remove", data={"version": "2"}).status_code == 302
     assert "/rules/mine" not in console.get("/rules").text
