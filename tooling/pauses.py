@@ -23,6 +23,8 @@ def _target(world: World, kind: str, name: str) -> str:
     tools = {known: tool.full_name for tool in world.tools.values() for known in (tool.name, tool.full_name)}
     if name not in {"agent": world.agents, "tool": tools, "upstream": world.upstreams}[kind]:
         raise NotFound(f"There is no {kind} {jsontext.dumps(name)}.")
+    if kind == "tool" and f"capabilities/{name}" in world.tools:
+        raise Problem(f"{name} only leads to other tools and calls, so it cannot be paused. Pause those, or the agent.")
     return tools[name] if kind == "tool" else name
 
 

@@ -13,13 +13,14 @@ def when(word, action="ask", **settings):
 
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS},
-    "agents": {"bot": {"groups": ["py", "dynamic"]}, "trusted": {"groups": ["py"]}},
+    "agents": {"bot": {"groups": ["py", "dynamic", "session"]}, "trusted": {"groups": ["py"]}},
     "rules": {
         "never": when("forbidden", "deny"),
         "pair": when("pair", quorum=2),
         "finance": when("money", approvers=["finance"]),
         "named": when("named"),
         "brief": when("brief", expires=1),
+        "never-holds": {"tools": ["pending_permissions", "cancel_call"], "action": "ask"},
         "hangs": {"tools": ["py_hang"], "action": "allow"},
     },
 }
@@ -225,6 +226,21 @@ def test_always_allow_writes_a_rule_for_that_agent_and_tool(server, desk, tmp_pa
     assert desk.call("second")["state"] == "held"
 
 
+def test_an_agent_lists_and_cancels_its_own_held_calls_and_no_others(server, desk):
+    def pending():
+        found = desk.session.call("pending_permissions")["result"]["structuredContent"]["pending"]
+        return [(call["receipt"], call["rule"], call["link"], bool(call["expires_at"])) for call in found]
+
+    mine, theirs = desk.call("named"), Desk(server, desk.path).call("named")
+    assert pending() == [(mine["id"], "named", mine["link"], True)]
+    for id in (theirs["id"], "rcp_none"):
+        assert text(desk.session.call("cancel_call", {"receipt": id})["result"]) == "There is no such receipt."
+    assert desk.session.call("cancel_call", {"receipt": mine["id"]})["state"] == "succeeded"
+    assert (desk.state(mine), desk.state(theirs), pending()) == ("cancelled", "held", [])
+    assert "already cancelled" in text(desk.session.call("cancel_call", {"receipt": mine["id"]})["result"])
+    assert (desk.decide(mine).status_code, lines(desk.path)) == (409, [])
+
+
 def test_racing_approvers_make_one_outcome(server, desk):
     acts = [("approve", "approver"), ("deny", "bob"), ("approve", "fay"), ("approve", "admin")]
     succeeded = []
@@ -308,6 +324,7 @@ def test_a_bad_pause_changes_nothing(server):
         ("approver", "pause", "writes", "", 403),
         ("operator", "pause", "agent", "nobody", 404),
         ("operator", "pause", "world", "", 422),
+        ("operator", "pause", "tool", "await_call", 422),
         ("operator", "resume", "agent", "bot", 409),
     ):
         assert server.console(user).post(f"/pauses/{act}", data={"kind": kind, "name": name}).status_code == status
