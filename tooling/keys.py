@@ -92,10 +92,6 @@ def _find(token: str, hashed: str) -> tuple[Credential, str | None] | None:
     return (credential, None) if credential else None
 
 
-def still_valid(key_id: str) -> bool:
-    return Credential.objects.get(id=key_id).valid
-
-
 def save_uses() -> None:
     if used := [_used.pop() for _ in range(len(_used))]:
         Credential.objects.filter(id__in=used).update(last_used_at=timezone.now())

@@ -1,0 +1,58 @@
+"""An approver's edit of a held call's arguments."""
+
+from tooling import gateway, runtime, secrets, vault
+from tooling.approvals import moves
+from tooling.bindings import python
+from tooling.bindings.job import Job
+from tooling.core import jsontext, redaction, visibility
+from tooling.core.errors import Failure, Problem
+from tooling.core.jsontext import Json
+from tooling.core.rules import Rule
+from tooling.models import Person, Receipt
+
+
+def check(job: Job, edited: Json, person: Person, note: str) -> Json | None:
+    """Put the edit into the job, checked as a new call would be. Gives what changes in `approval`, if anything does."""
+    receipt, before = job.receipt, job.arguments
+    if (refusal := gateway.check_arguments(job.manifest, edited)) and refusal.code == "limit_exceeded":
+        raise Problem(refusal.message)
+    after = job.arguments = redaction.restore(edited, receipt.arguments, before)
+    changed = [
+        key
+        for key in before | after
+        if key not in before or key not in after or jsontext.canonical(before[key]) != jsontext.canonical(after[key])
+    ]
+    if not changed:
+        return None
+    if visibility.always_asks(job.manifest):
+        raise Problem("A dynamic tool is approved as its agent wrote it. Deny it with a note instead.")
+    if refusal := gateway.check_arguments(job.manifest, after):
+        _, _, problems = refusal.message.partition("\n")
+        raise Problem(f"The edit does not fit the tool's schema:\n{problems}")
+    redactor = secrets.redactor(job.world)
+    try:
+        evidence = runtime.run(python.precheck(job)) if job.manifest.binding["kind"] == "python" else None
+    except Failure as failure:
+        raise Problem(f"The tool refuses the edit: {redactor.text(str(failure))}") from None
+    earlier = receipt.approval.get("edit", {"changed": [], "original": receipt.arguments})
+    changed = sorted({*redactor.value(changed), *earlier["changed"]})
+    edit = {"by": person.username, "note": note, "changed": changed, "original": earlier["original"]}
+    return {"edit": edit, "votes": [], "evidence": redactor.value(evidence)}
+
+
+def record(receipt: Receipt, job: Job, edit: Json, rule: Rule, needs: list[Json]) -> Receipt:
+    version, after = receipt.version + 1, gateway.redacted(job.world, receipt.tool_key, job.arguments)
+    return moves.move(
+        receipt,
+        "held",
+        kind="call.edited",
+        actor=edit["edit"]["by"],
+        data={"version": version, "before": receipt.arguments, "after": after, "note": edit["edit"]["note"]},
+        payload={"arguments": vault.lock(job.arguments, receipt.id)},
+        approval=receipt.approval | edit | {"needs": needs},
+        version=version,
+        arguments=after,
+        edited_fingerprint=vault.fingerprint([receipt.tool_key, job.arguments]),
+        rule=rule.name,
+        rule_version=rule.version,
+    )
