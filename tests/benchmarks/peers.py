@@ -61,7 +61,9 @@ def _serve_upstream(count, port):
     server = Server(
         "bench", on_list_tools=list_tools, on_call_tool=call_tool, get_tool_input_schema=lambda name: SCHEMA
     )
-    uvicorn.run(server.streamable_http_app(json_response=True), port=int(port), log_level="error")
+    uvicorn.run(
+        server.streamable_http_app(json_response=True), port=int(port), log_level="error", timeout_keep_alive=3600
+    )
 
 
 def _serve_fastmcp(url, port):

@@ -134,10 +134,6 @@ class Conversation:
     async def _keep_listening(self, wanted: Json, on_acknowledged: Callable[[], None]) -> None:
         while True:
             number = next(self._numbers)
-            if method in ("tools/call", "tasks/get"):  # Each is sent under a client span of its own.
-                get_current_span().set_attributes(
-                    {"jsonrpc.request.id": str(number), "mcp.protocol.version": self.protocol}
-                )
             self._relay.acknowledgements[number] = on_acknowledged
             try:
                 with suppress(Failure):
@@ -193,6 +189,10 @@ class Conversation:
         if not self.open:
             raise NotSent(messages.CLOSED)
         number = next(self._numbers)
+        if method in ("tools/call", "tasks/get"):  # Each is sent under a client span of its own.
+            get_current_span().set_attributes(
+                {"jsonrpc.request.id": str(number), "mcp.protocol.version": self.protocol}
+            )
         try:
             with self._relay.waiting(number, caller):
                 return await self._exchange(number, method, params, caller, schema, patience)
