@@ -30,8 +30,8 @@ def show(report: verification.Report, caution: str = "") -> None:
     if more := report.fault_count - len(report.faults):
         click.secho(f"And {more:,} more.", fg="red")
     if report.fault_count:
-        count = f"{report.fault_count:,} fault{'s' * (report.fault_count > 1)}"
-        raise click.ClickException(f"Verification failed with {count}, in {checked}.")
+        faults = f"{report.fault_count:,} fault{'s' * (report.fault_count > 1)}"
+        raise click.ClickException(f"Verification failed with {faults}, in {checked}.")
     click.secho(f"The {'evidence of ' + report.session if report.session else 'ledger'} is intact.", fg="green")
     click.echo(f"Checked:     {checked}\nAs of:       {report.exported_at}\nKey:         {report.key}")
     if report.newest_seal:

@@ -22,7 +22,7 @@ from pathlib import Path
 LIBRARIES = """
     aiohttp celery.app.base celery.beat celery.worker cel click cryptography.hazmat.primitives.ciphers.aead
     django.core.handlers.asgi django.core.management django.db.migrations.executor django.db.models django.forms
-    celery.canvas django.contrib.auth.hashers django.template.defaulttags django.views.generic dotenv jinja2
+    celery.canvas django.contrib.auth.hashers django.template.defaulttags django.views.generic dotenv
     platformdirs prometheus_client pygments.lexers tomli_w tomllib tqdm unittest
     environ filelock jsonschema_rs mcp mcp.client.oauth mcp.client.sse mcp.shared.inbound uvicorn uvloop yaml
 """

@@ -120,6 +120,7 @@ def remove_receipts(ids: list[str]) -> None:
     going = Receipt.objects.filter(id__in=ids)
     keyed = going.filter(idempotency_key__isnull=False, session__ended_at=None).exclude(effect__in=("read", ""))
     SpentKey.objects.bulk_create(
-        SpentKey(session_id=session, key=key) for session, key in keyed.values_list("session_id", "idempotency_key")
+        SpentKey(session_id=session, key=str(key))
+        for session, key in keyed.values_list("session_id", "idempotency_key")
     )
     going.only("id").delete()
