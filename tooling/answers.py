@@ -97,6 +97,13 @@ def progress_text(receipt: Receipt) -> str:
     return f"The call to {receipt.tool} {doing}: {receipt.link}"
 
 
+def calls_of(script: str) -> str:
+    """For a script that did not finish, so that the model does not do again what was done."""
+    calls = Receipt.objects.filter(parent=script).order_by("id").values_list("tool", "state")
+    made = ", ".join(f"{tool} ({state})" for tool, state in calls)
+    return f"\nIts calls, which are not undone: {made}." if made else ""
+
+
 async def for_model(receipt: Receipt, *, fetched: bool = False) -> Json:
     """An MCP tool result: one error bit, a clean summary and a remedy."""
     if result := await true_result(receipt):
@@ -121,6 +128,8 @@ async def for_model(receipt: Receipt, *, fetched: bool = False) -> Json:
             f'A person must reconcile it at {receipt.link} . Then await_call with {{"receipt": "{receipt.id}"}} '
             "gives their verdict."
         )
+    elif receipt.tool_key == "code/execute_code" and receipt.parked:
+        text += await runtime.blocking(calls_of, receipt.id)
     elif receipt.state == "failed" and receipt.error_code in ("upstream_error", "timeout"):
         text += " Try again later, or tell the user."
     if edit := (receipt.approval or {}).get("edit"):

@@ -138,7 +138,7 @@ async def _settle(job: Job, outcome: Json | Pending | Failure, upstream_ms: floa
             outcome = NoAnswer("The result is past the limit of 16 MiB.", "limit_exceeded")
     if isinstance(outcome, Failure):
         state, changes = _after_failure(job, outcome)
-    elif len(encoded) > THREAD_BYTES:
+    elif len(encoded) > THREAD_BYTES or job.echoes:
         state, changes = await asyncio.to_thread(_after_result, job, outcome, encoded)
     else:
         state, changes = _after_result(job, outcome, encoded)
@@ -169,7 +169,7 @@ def _redacted(job: Job, result: Json) -> Json:
     echoes = (
         redaction.masked_values(job.arguments, job.receipt.arguments) if job.arguments != job.receipt.arguments else ()
     )
-    return secrets.redactor(job.world).result(result, paths, echoes)
+    return secrets.redactor(job.world).result(result, paths, job.echoes.union(echoes) if job.echoes else echoes)
 
 
 def _first_text(result: Json) -> str:

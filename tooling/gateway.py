@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -16,7 +16,7 @@ from tooling import catalogs, dispatch, logged, permission, runtime, secrets, se
 from tooling.bindings import python
 from tooling.bindings.job import Job
 from tooling.caches import Cache
-from tooling.core import arguments, ids, jsontext, limits, visibility
+from tooling.core import arguments, ids, jsontext, limits, redaction, visibility
 from tooling.core.arguments import Validator
 from tooling.core.catalog import Entry
 from tooling.core.errors import Busy, Conflict, Failure, Problem, Unavailable
@@ -177,14 +177,41 @@ def _slot(found: _Found) -> Iterator[None]:
 def redacted(world: World, tool_key: str, value: Any) -> Json:
     if not isinstance(value, dict) or arguments.too_deep(value):
         return {"[not kept]": "They could not be read, so they could not be redacted."}
+    return dict(secrets.redactor(world).value(value, redact_paths(world, tool_key)))
+
+
+def redact_paths(world: World, tool_key: str) -> Sequence[str]:
     tool = world.tools.get(tool_key)
-    return dict(secrets.redactor(world).value(value, world.setting(tool).redact if tool else ()))
+    return world.setting(tool).redact if tool else ()
+
+
+def _redacted_as_meant(world: World, name: str, value: Any) -> Json:
+    """The arguments of a call that reached no tool, masked as those of the tool that it was meant for."""
+    wrapped = name == "call_tool" and isinstance(value, dict)
+    meant = value.get("name") if wrapped else name
+    key = next((tool.key for tool in world.tools.values() if meant in (tool.name, tool.full_name)), "")
+    kept = redacted(world, key, value)
+    if wrapped and kept.get("arguments"):
+        kept["arguments"] = redacted(world, key, None if meant == "call_tool" else kept["arguments"])
+    return kept
+
+
+def redacted_finding(job: Job, finding: Any) -> Any:
+    """What a precheck said or found, which may repeat the arguments that the ledger masks."""
+    world, key, redactor = job.world, job.receipt.tool_key, secrets.redactor(job.world)
+    if finding is None or visibility.always_asks(job.manifest):  # Its approver must see the whole source.
+        return redactor.value(finding)
+    echoes = redaction.masked_values(job.arguments, redacted(world, key, job.arguments))
+    return redactor.value(finding, redact_paths(world, key), echoes)
 
 
 def _draft(found: _Found) -> Receipt:
     session, call, key = found.session, found.call, found.entry.key if found.entry else ""
     name, redactor = jsontext.storable(call.tool, 128), secrets.redactor(found.world)
-    named = key or next((tool.key for tool in found.world.tools.values() if tool.name == name), "")
+    if key in ("", "capabilities/call_tool"):
+        kept = _redacted_as_meant(found.world, name, call.arguments)
+    else:
+        kept = redacted(found.world, key, call.arguments)
     readable = not found.refusal or not arguments.too_deep(call.arguments)
     return receipts.draft(
         id=ids.new("rcp"),
@@ -202,7 +229,7 @@ def _draft(found: _Found) -> Receipt:
         call_id=jsontext.storable(call.call_id, limits.LABEL_CHARACTERS),
         fingerprint=vault.fingerprint([key or name, call.arguments if readable else None]),
         traceparent=spans.traceparent(),
-        arguments=redacted(found.world, named, call.arguments),
+        arguments=kept,
         resend_scope=session.resend_scope,
         state="refused",
     )
@@ -224,12 +251,19 @@ async def _admit(found: _Found) -> tuple[Accepted, Job | None]:
     if admitted.id == receipt.id:
         spans.describe(admitted, draft.refusal and draft.refusal.data)
         return Accepted(admitted), job if admitted.state == "running" else None
-    if admitted.fingerprint != receipt.fingerprint:
+    if admitted.fingerprint != receipt.fingerprint and not _same_by_name(admitted, call):
         raise Conflict(f"That idempotency key was used for {admitted.id}, with another tool or other arguments.")
     if call.caller:
         dispatch.callers[admitted.id] = call.caller
     spans.joined(admitted)
     return Accepted(admitted, earlier=True), None
+
+
+def _same_by_name(earlier: Receipt, call: Call) -> bool:
+    """After a refresh the name may lead to another tool, or to none. The re-send is the same call all the same."""
+    if earlier.tool != call.tool or arguments.too_deep(call.arguments):
+        return False
+    return earlier.fingerprint == vault.fingerprint([earlier.tool_key or earlier.tool, call.arguments])
 
 
 async def _rule_on(found: _Found, job: Job) -> Draft:
@@ -240,20 +274,19 @@ async def _rule_on(found: _Found, job: Job) -> Draft:
         spans.ruled(span, ruling)
     receipt.rule, receipt.rule_version = ruling.rule.name, ruling.rule.version
     asks = await runtime.blocking(permission.not_waived, session, manifest, ruling.asks) if ruling.asks else []
-    refusal, evidence = permission.denial(ruling) or permission.unreachable(world, session, asks), None
-    if not refusal and manifest.binding["kind"] == "python":
-        try:
-            evidence = await python.precheck(job)
-        except Failure as failure:
-            refusal = Refusal(failure.code, secrets.redactor(world).text(str(failure)))
-    if refusal:
+    if refusal := permission.denial(ruling) or permission.unreachable(world, session, asks):
         return Draft(receipt, session, refusal=refusal)
+    # A plain read may simply be made again. Any other may be a re-send, which a precheck would refuse as done already.
+    if asks or manifest.effect != "read":
+        receipt.caller = runtime.PROCESS
+    try:
+        evidence = await python.precheck(job) if manifest.binding["kind"] == "python" else None
+    except Failure as failure:
+        return Draft(receipt, session, refusal=Refusal(failure.code, redacted_finding(job, str(failure))))
     if ruling.asks:
         waived = [rule.name for rule in ruling.asks if rule not in asks]
-        evidence = secrets.redactor(world).value(evidence)
+        evidence = redacted_finding(job, evidence)
         receipt.approval = {"needs": [rule.need for rule in asks], "votes": [], "waived": waived, "evidence": evidence}
-    if asks or manifest.effect != "read":  # A plain read may simply be made again.
-        receipt.caller = runtime.PROCESS
     if asks:
         receipt.state, receipt.created_at = "held", timezone.now()  # The wait starts after the rules and the precheck.
         receipt.due_at = receipt.created_at + timedelta(seconds=min(rule.spec.expires for rule in asks))

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from django.conf import settings
-from django.db import connection
+from django.db import OperationalError, connection, transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
@@ -77,6 +77,7 @@ def due(before: datetime) -> Pruned:
 
 def prune(before: datetime, actor: str = "", advance: Callable[[int], object] = lambda count: None) -> Pruned:
     """With no `actor` it is the setting's doing. Stopping it at any point leaves a ledger that verifies."""
+    before = min(before, timezone.now())  # What ends from now on is not sealed yet, and would look tampered with.
     planned, pruned = due(before), Pruned()
     if not planned.total:
         return pruned
@@ -92,9 +93,7 @@ def prune(before: datetime, actor: str = "", advance: Callable[[int], object] = 
         pruned.sessions, pruned.kept = pruned.sessions + count, pruned.kept + kept
         advance(count + kept)
     Delivery.objects.filter(created_at__lt=before, due_at=None).delete()  # Their messages quote calls.
-    unused = Catalog.objects.filter(~Exists(Revision.objects.filter(catalog=OuterRef("id"))))
-    for batch in _batches(unused, "id", size=10):
-        unused.filter(id__in=batch).only("id").delete()
+    _remove_catalogs()
     _free_space()
     return pruned
 
@@ -144,6 +143,20 @@ def _remove_sessions(session_ids: list[str]) -> tuple[int, int]:
         Connection.objects.filter(session_id__in=going).delete()
         Session.objects.filter(id__in=going).only("id").delete()
     return len(going), kept
+
+
+def _remove_catalogs() -> None:
+    unused = Catalog.objects.filter(~Exists(Revision.objects.filter(catalog=OuterRef("id"))))
+    for batch in _batches(unused, "id", size=10):
+        try:
+            with transaction.atomic():
+                if connection.vendor != "sqlite":  # Outwait a session that has found one stored, and will point at it.
+                    sql.execute("SET LOCAL lock_timeout = 200")
+                    sql.execute("LOCK TABLE tooling_catalog")
+                unused.filter(id__in=batch).only("id").delete()
+        except OperationalError as error:
+            log.info("The unused catalogs are left for the next prune: %s", error)
+            return
 
 
 def _free_space() -> None:

@@ -6,15 +6,16 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tooling import answers, catalogs, runtime, worlds
+from tooling import answers, catalogs, gateway, runtime, worlds
 from tooling.core import providers
-from tooling.core.errors import Busy, Unavailable
+from tooling.core.errors import Busy, Problem, Unavailable
 from tooling.core.jsontext import Json
 from tooling.core.python_tools import text_result
 from tooling.gateway import Accepted, Call
 from tooling.ledger.admission import Refusal
 from tooling.models import Receipt, Session
 
+KEY_CHARACTERS = gateway.KEY_CHARACTERS - len("#63")
 _OUT_OF_TURN = Refusal(
     "not_started",
     "An earlier call of this turn has not finished, so this one was not started. Make it again afterwards.",
@@ -26,12 +27,14 @@ async def run(
 ) -> tuple[list[Json], list[Receipt | None]]:
     """The messages to send back, and each call's receipt. With a `key`, sending the turn again repeats nothing."""
     uses, give_up = providers.parse_turn(format, message), time.monotonic() + wait
+    if key and len(key) > KEY_CHARACTERS:
+        raise Problem(f"A turn's idempotency key is past the limit of {KEY_CHARACTERS} characters.")
     done: dict[int, Accepted | Exception] = {}
 
     async def make(position: int) -> None:
         use = uses[position]
         refusal = Refusal("invalid_arguments", use.fault) if use.fault else None
-        waiting = any(isinstance(one, Accepted) and one.receipt.is_open for one in done.values())
+        waiting = any(isinstance(one, Exception) or one.receipt.is_open for one in done.values())
         if position >= reads and waiting:
             refusal = refusal or _OUT_OF_TURN
         keyed = f"{key}#{position}" if key and refusal is not _OUT_OF_TURN else None

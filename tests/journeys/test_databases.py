@@ -111,6 +111,15 @@ def test_on_postgresql_a_late_commit_is_sealed_and_a_rolled_back_id_stays_empty(
         def sealed():
             return execute(server, "SELECT MAX(last) FROM tooling_seal")[0]
 
+        unused, prune = "SELECT id FROM tooling_catalog WHERE id = 'cat_unused'", "retention._remove_catalogs()"
+        slow.execute("INSERT INTO tooling_catalog VALUES ('cat_unused', '', 0, 0)")
+        with slow.transaction():  # as a session does that is about to point at it
+            slow.execute(unused)
+            server.inside(prune)
+            assert execute(server, unused)
+        server.inside(prune)
+        assert not execute(server, unused)
+
         with slow.transaction(force_rollback=True):
             (gap,) = slow.execute(write).fetchone()
         with slow.transaction():

@@ -332,3 +332,11 @@ def test_tools_of_ended_sessions_and_expired_ones_leave_the_world(server, name):
     left = server.inside(f"sorted(tool.scope for tool in worlds.latest().tools.values() if tool.name == {name!r})")
     assert left == ["project:shop", f"session:{live.id}"]
     until(lambda: ending(expired.call(name, {"n": 1})) == ("refused", "expired"))
+
+
+def test_a_resend_gets_its_receipt_though_its_precheck_would_now_refuse(server, session, name):
+    held = ask(session, "define_dynamic_tool", times(name, 2))
+    server.post(f"/receipts/{held['id']}/approve", {})
+    assert server.receipt(held["id"], wait=20)["state"] == "succeeded"
+    assert session.call("define_dynamic_tool", times(name, 2))["id"] == held["id"]
+    assert "already defined" in complaint(session.call("define_dynamic_tool", times(name, 2)), "refused")

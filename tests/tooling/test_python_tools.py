@@ -5,12 +5,24 @@ import pytest
 
 from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, lines, text, until
 
+ODD = """
+import asyncio, functools
+from tooling import Pending, tool
+
+@tool(poll=print, precheck=functools.partial(lambda allowed, how: how in allowed, ["cancelled", "handle"]))
+async def fail(how: str):
+    if how == "cancelled":
+        raise asyncio.CancelledError
+    return Pending(object())
+"""
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    (odd := tmp_path_factory.mktemp("odd") / "odd.py").write_text(ODD)
     config = {
-        "upstreams": {"py": PYTHON_TOOLS},
-        "agents": {"bot": {"groups": ["py"]}, "asker": {"groups": ["py"]}},
+        "upstreams": {"py": PYTHON_TOOLS, "odd": {"module": str(odd)}},
+        "agents": {"bot": {"groups": ["py", "odd"]}, "asker": {"groups": ["py"]}},
         "rules": {"all": {"agents": ["bot"], "action": "allow"}},
     }
     with Toolcrib(tmp_path_factory.mktemp("python"), config) as server:
@@ -70,6 +82,11 @@ def test_a_write_that_gives_no_usable_answer_is_unknown_and_the_server_lives(ser
     assert session.call("py_echo")["state"] == "succeeded"
 
 
+@pytest.mark.parametrize(("how", "state"), [("cancelled", "unknown"), ("handle", "unknown"), ("other", "refused")])
+def test_an_odd_tool_leaves_no_receipt_running(server, how, state):
+    assert ending(server.session("bot").call("odd_fail", {"how": how})) == (state, "tool_error")
+
+
 def test_a_sync_write_past_its_deadline_is_unknown(server, tmp_path):
     assert ending(server.session("bot").call("py_hang", {"path": str(tmp_path / "log")})) == ("unknown", "timeout")
     assert lines(tmp_path / "log") == ["started"]
@@ -121,3 +138,20 @@ def test_a_long_operation_is_polled_under_its_receipt_across_a_kill(server, tmp_
 
 def test_a_long_write_that_outlasts_its_deadline_is_unknown(server):
     assert ending(server.session("bot").call("py_endless_export")) == ("unknown", "timeout")
+
+
+def test_a_key_gives_its_receipt_after_the_tool_has_left_the_session(server):
+    server.apply(agents={"leaver": {"groups": ["py"]}})
+    session = server.session("leaver")
+    first = session.call("py_echo", {"value": 1}, key="once")
+    server.apply(agents={"leaver": {"groups": []}})
+    session.post("refresh")
+    assert session.call("py_echo", {"value": 1}, key="once")["id"] == first["id"]
+    other = server.api(
+        "POST",
+        f"/sessions/{session.id}/calls",
+        {"tool": "py_echo"},
+        by=session.token,
+        headers={"Idempotency-Key": "once"},
+    )
+    assert other.status_code == 409

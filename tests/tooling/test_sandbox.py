@@ -11,7 +11,7 @@ from tests.support.dynamic import complaint, define, fresh_name, times, value
 from tests.support.server import Toolcrib, ending, until
 from tooling.core import sources
 
-CONFIG = {"agents": {"coder": {"groups": ["dynamic", "code"]}}}
+CONFIG = {"agents": {"coder": {"groups": ["dynamic", "code"]}, "another": {"groups": ["code"]}}}
 LOOP = "while True:\n    try:\n        while True: pass\n    except BaseException: pass"
 NAPS = "import time\nwhile True: time.sleep(0.2)"
 BAD = {
@@ -86,11 +86,12 @@ def test_a_source_that_never_loads_is_refused(server):
     assert "time limit" in complaint(server.session("coder").call("define_dynamic_tool", definition), "refused")
 
 
-def test_one_sessions_slow_scripts_leave_room_for_the_others(server):
-    hog, other = server.session("coder"), server.session("coder")
-    slow = [script(hog, NAPS, wait=0) for _ in range(24)]
+@pytest.mark.parametrize(("sessions", "agent"), [(1, "coder"), (9, "another")])
+def test_one_sessions_or_agents_slow_scripts_leave_room_for_the_others(server, sessions, agent):
+    hogs, other = [server.session("coder") for _ in range(sessions)], server.session(agent)
+    slow = [script(hogs[n % sessions], f"{NAPS} # {n}", wait=0) for n in range(36)]
     assert value(script(other, "6 * 7")) == {"result": 42}
-    assert hog.outcome(slow[15], wait=0)["state"] == "running"
+    assert server.receipt(slow[15]["id"])["state"] == "running"
     for receipt in slow:
         server.api("POST", f"/receipts/{receipt['id']}/cancel", {})
 

@@ -17,11 +17,13 @@ from tests.support.server import (
     in_thread,
     lines,
     stdio_upstream,
+    text,
     until,
 )
 
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS, "up": stdio_upstream(trust_annotations=True)},
+    "tools": {"py_echo": {"redact": ["card"]}},
     "agents": {
         "coder": {"groups": ["code", "py", "up", "dynamic"]},
         "revoked": {"groups": ["code", "py"]},
@@ -212,6 +214,32 @@ def test_cancelling_a_script_withdraws_its_held_call(server, session, log):
     assert server.post(f"/receipts/{script['id']}/cancel", {}, by="operator")["state"] == "cancelled"
     assert server.api("POST", f"/receipts/{held['id']}/approve", {}).status_code == 409
     assert inner(server, script) == [("py_append", "cancelled")] and not lines(log)
+
+
+def test_a_cancelled_script_that_had_written_is_not_run_again_until_its_caller_is_told(server, session, log):
+    script, _ = run(session, code := "write('a')\nwrite('ask')", log, wait=0), held_in(session)
+    server.post(f"/receipts/{script['id']}/cancel", {}, by="operator")
+    assert run(session, code, log)["id"] == script["id"] and lines(log) == ["a"]
+    use = {"type": "tool_use", "id": "t", "name": "await_call", "input": {"receipt": script["id"]}}
+    told = session.post("turns", {"format": "anthropic", "message": [use]})["messages"]
+    assert "py_append (succeeded), py_append (cancelled)" in str(told)
+    again = run(session, code, log, wait=0)
+    assert again["id"] != script["id"]
+    server.post(f"/receipts/{again['id']}/cancel", {}, by="operator")
+
+
+@pytest.mark.parametrize("end", ["[card, said]", "raise ValueError(card + said)"])
+def test_what_the_ledger_masks_in_an_inner_call_is_masked_in_the_scripts_result(server, session, log, end):
+    code = f"""
+card = call_tool('py_echo', {{'value': {{'card': '4111' + '-2222'}}}})['card']
+said = call_tool('py_append', {{'path': '{log}', 'line': 'a', 'password': 'hun' + 'ter2'}})
+print(card)
+write('ask')
+{end}"""
+    script = run(session, code, log, wait=0)
+    decide(session, held_in(session))
+    true, stored = text(session.outcome(script)["result"]), str(server.receipt(script["id"]))
+    assert all(secret in true and secret not in stored for secret in ("4111-2222", "hunter2"))
 
 
 def test_an_approval_runs_nothing_for_a_script_that_ran_out_of_time(server, session, log):

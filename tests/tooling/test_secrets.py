@@ -8,14 +8,29 @@ from tests.support import databases
 from tests.support.server import PYTHON_TOOLS, Toolcrib, stdio_upstream, text, until
 
 FROM_ENVIRONMENT, LITERAL = "dummy-from-environment-4417", "dummy-literal-9921"
+SHOP = """
+from tooling import tool
+
+@tool(precheck=lambda card, fine: {"charging": f"the card {card}"} if fine else f"The card {card} has lapsed.")
+def pay(card: str, fine: bool): ...
+"""
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    (shop := tmp_path_factory.mktemp("shop") / "shop.py").write_text(SHOP)
     config = {
-        "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream(env={"A": "${DUMMY_KEY}", "API_KEY": LITERAL})},
-        "tools": {"py_echo": {"redact": ["value.card"]}},
-        "agents": {"bot": {"groups": ["py", "pipe"]}, "asker": {"groups": ["py"]}},
+        "upstreams": {
+            "shop": {"module": str(shop)},
+            "py": PYTHON_TOOLS,
+            "pipe": stdio_upstream(env={"A": "${DUMMY_KEY}", "API_KEY": LITERAL}),
+        },
+        "tools": {"py_echo": {"redact": ["value.card"]}, "shop_pay": {"redact": ["card"]}},
+        "agents": {
+            "bot": {"groups": ["py", "pipe"]},
+            "asker": {"groups": ["py"]},
+            "payer": {"groups": ["shop"], "disclosure": "progressive"},
+        },
         "rules": {"all": {"agents": ["bot"], "action": "allow"}},
     }
     env = {"DUMMY_KEY": FROM_ENVIRONMENT, "TOOLCRIB_LOG_LEVEL": "debug"}
@@ -93,3 +108,14 @@ def test_keys_and_tokens_are_stored_only_as_hashes(server):
     assert not [
         token for token in (server.key("bot"), server.tokens["admin"], server.session("bot").token) if token in stored
     ]
+
+
+def test_neither_a_precheck_nor_a_misshapen_call_tool_stores_a_masked_argument(server):
+    session, card = server.session("payer"), {"card": "5500-0000-1234"}
+    refused, held = (session.call("shop_pay", card | {"fine": fine}, wait=0) for fine in (False, True))
+    assert refused["error"]["message"] == "The card [redacted] has lapsed."
+    assert server.receipt(held["id"])["approval"]["evidence"] == {"charging": "the card [redacted]"}
+    for caller in (session, server.session("bot")):
+        for shape in ({"arguments": json.dumps(card)}, {"arguments": card, "stray": 1}, card):
+            assert caller.call("call_tool", {"name": "shop_pay", **shape})["state"] == "refused"
+    assert card["card"] not in everything_stored(server)

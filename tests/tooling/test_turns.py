@@ -86,3 +86,10 @@ def test_a_turn_past_the_limit_runs_nothing(server):
     assert refused.is_client_error
     assert "64" in refused.json()["detail"]
     assert server.get(f"/receipts?session={session.id}")["items"] == []
+
+
+def test_a_key_too_long_for_the_last_call_runs_none(server):
+    session, key = server.session("bot"), {"Idempotency-Key": "k" * 253}
+    turn = chat(*[("py_count", {})] * 11)
+    assert "252" in server.api("POST", f"/sessions/{session.id}/turns", turn, by=session.token, headers=key).text
+    assert server.get(f"/receipts?session={session.id}")["items"] == []

@@ -23,6 +23,7 @@ class Job:
     caller: Caller | None = None
     lives: int = field(default_factory=lambda: processes.lives)
     confirmed: bool = False  # Until it is, nothing has been sent.
+    echoes: set[str] | None = None  # what the ledger masked in a script's inner calls
 
     @property
     def seconds_left(self) -> float:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from tooling import registry, upstreams
 from tooling.bindings.job import Job
 from tooling.bindings.state import StateHold
+from tooling.core import jsontext
 from tooling.core.arguments import place
 from tooling.core.errors import Failure, NoAnswer, NotSent, Problem
 from tooling.core.jsontext import Json
@@ -60,7 +61,8 @@ async def _call(job: Job, function: Function, *args: Any, **kwargs: Any) -> Any:
     receipt, hold = job.receipt, StateHold(job)
     try:
         if name := context_parameter(function):
-            kwargs[name] = ToolContext(receipt.session_id, receipt.user, receipt.id, hold.values)
+            job.echoes = set()
+            kwargs[name] = ToolContext(receipt.session_id, receipt.user, receipt.id, hold.values, job.echoes)
             # An async tool could not wait for the state without blocking the loop. Built-in tools keep none.
             if inspect.iscoroutinefunction(function) and job.manifest.binding["upstream"] not in BUILTIN_GROUPS:
                 await hold.take()
@@ -102,7 +104,11 @@ async def attempt(job: Job) -> Json | Pending:
     if isinstance(value, Pending) and not tool.poll:
         raise NoAnswer("The tool answered Pending, but has no poll function.", "tool_error")
     try:
-        return value if isinstance(value, Pending) else to_result(value)
+        if not isinstance(value, Pending):
+            return to_result(value)
+        if job.manifest.binding["upstream"] not in BUILTIN_GROUPS:  # A script's handle is sound, and may be large.
+            jsontext.encode(value.handle)
+        return Pending(value.handle, float(value.after))
     except Exception:
         raise NoAnswer(f"The tool returned a {type(value).__name__}, which is not JSON.", "tool_error") from None
 

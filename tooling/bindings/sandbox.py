@@ -11,7 +11,7 @@ from tooling.core.jsontext import Json
 from tooling.core.python_tools import text_result, to_result
 from tooling.core.world import Manifest
 from tooling.transports import sandbox
-from tooling.transports.sandbox import Stopped
+from tooling.transports.sandbox import Owner, Stopped
 
 _validators: Cache[Validator] = Cache("output_validator", 1024)
 
@@ -20,7 +20,9 @@ async def attempt(job: Job) -> Json:
     await job.confirm_claim()
     try:
         async with asyncio.timeout(job.seconds_left):
-            return to_result(await output(job.receipt.session_id, job.manifest, job.arguments))
+            return to_result(
+                await output(Owner(job.receipt.agent, job.receipt.session_id), job.manifest, job.arguments)
+            )
     except TimeoutError:
         raise NoAnswer(f"The sandbox had no room within {job.manifest.deadline:g} seconds.", "timeout") from None
     except Stopped as stopped:
@@ -29,9 +31,9 @@ async def attempt(job: Job) -> Json:
         return text_result(str(stopped), error=True)
 
 
-async def output(session: str, manifest: Manifest, given: Json, seconds: float | None = None) -> Any:
+async def output(owner: Owner, manifest: Manifest, given: Json, seconds: float | None = None) -> Any:
     """Raises `Stopped` unless the source returns something that fits its output schema."""
-    value = (await sandbox.execute(session, manifest.binding["source"], given, seconds)).value
+    value = (await sandbox.execute(owner, manifest.binding["source"], given, seconds)).value
     validator = _validators.make(manifest.id, lambda: Validator(manifest.binding["output_schema"]))
     if problems := validator.problems(value):
         raise Stopped("\n- ".join(["The tool's output does not fit its output schema:", *problems]), "tool_error")

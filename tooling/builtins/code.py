@@ -11,14 +11,16 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from tooling import Pending, ToolContext, ToolError, answers, approvals, gateway, runtime, tool
-from tooling.core import limits
+from tooling import Pending, ToolContext, ToolError, answers, approvals, gateway, runtime, sessions, tool, worlds
+from tooling.core import limits, redaction
+from tooling.core.arguments import too_deep
 from tooling.core.errors import Conflict, Unavailable
 from tooling.core.jsontext import Json
+from tooling.core.world import World
 from tooling.ledger.admission import Refusal
 from tooling.models import Receipt
 from tooling.transports import sandbox
-from tooling.transports.sandbox import Done, Paused, Stopped
+from tooling.transports.sandbox import Done, Owner, Paused, Stopped
 
 TRAITS = {"execute_code": {"effect": "none"}}
 CALLS = 50
@@ -31,9 +33,11 @@ _BARRED = {
 }
 
 
-def _parked(paused: Paused, number: int, after: float) -> Pending:
-    snapshot = base64.b64encode(paused.snapshot).decode()
-    return Pending([number, paused.tool, paused.arguments, snapshot, paused.printed, paused.seconds_left], after)
+def _parked(ctx: ToolContext, paused: Paused, number: int, after: float) -> Pending:
+    snapshot, echoes = base64.b64encode(paused.snapshot).decode(), list(ctx._echoes)
+    return Pending(
+        [number, paused.tool, paused.arguments, snapshot, paused.printed, paused.seconds_left, echoes], after
+    )
 
 
 def _result(done: Done) -> Json:
@@ -45,19 +49,20 @@ def _report(stopped: Stopped) -> str:
 
 
 async def _go_on(ctx: ToolContext, handle: list[Any]) -> Json | Pending:
-    number, tool, arguments, snapshot, printed, seconds_left = handle
+    number, tool, arguments, snapshot, printed, seconds_left, echoes = handle
+    ctx._echoes.update(echoes)
     step: Done | Paused = Paused(tool, arguments, base64.b64decode(snapshot), printed, seconds_left)
     receipt = await runtime.blocking(
-        Receipt.objects.filter(session_id=ctx.session_id, idempotency_key=_key(ctx, number)).first
+        Receipt.objects.filter(parent=ctx.receipt_id, idempotency_key=_key(ctx, number)).first
     )
     try:
         while isinstance(step, Paused):
             try:
                 receipt = receipt or await _call(ctx, step, number)
             except Unavailable:
-                return _parked(step, number, 1)
+                return _parked(ctx, step, number, 1)
             if receipt.is_open:
-                return _parked(step, number, POLL_SECONDS)
+                return _parked(ctx, step, number, POLL_SECONDS)
             step = await _answer(ctx, step, receipt)
             number, receipt = number + 1, None
     except Stopped as stopped:
@@ -96,6 +101,7 @@ def _target(name: str, arguments: Any) -> tuple[str, Any]:
 
 async def _answer(ctx: ToolContext, paused: Paused, receipt: Receipt) -> Done | Paused:
     result = await answers.for_model(receipt, fetched=True)
+    ctx._echoes.update(await asyncio.to_thread(_masked, await worlds.current(), receipt.tool_key, paused, result))
     blocks = list(result.get("content", ()))
     if receipt.result_digest and (receipt.approval or {}).get("edit"):
         # The note on an approver's edit is for the model, not for the script to parse.
@@ -110,17 +116,23 @@ async def _answer(ctx: ToolContext, paused: Paused, receipt: Receipt) -> Done | 
         answer = RuntimeError(f"{receipt.tool} {receipt.state}: {' '.join(texts)}".encode(errors="replace").decode())
     elif answer is None:
         answer = "\n".join(texts) if len(texts) == len(blocks) else blocks
-    return await sandbox.resume(ctx.session_id, paused, answer)
+    return await sandbox.resume(Owner(receipt.agent, receipt.session_id), paused, answer)
+
+
+def _masked(world: World, tool_key: str, paused: Paused, result: Json) -> set[str]:
+    """What the ledger masks of an inner call. The script has the true values, and may print or return them."""
+    _, given = _target(paused.tool, paused.arguments)
+    readable = isinstance(given, dict) and not too_deep(given)
+    echoes = redaction.masked_values(given, gateway.redacted(world, tool_key, given)) if readable else ()
+    return {*echoes, *redaction.masked_in(result, gateway.redact_paths(world, tool_key))}
 
 
 def _wind_up(script: str) -> str:
     """Withdraw what still waits, and say what was done, so that the model does not do it again."""
-    calls = Receipt.objects.filter(parent=script).order_by("id")
-    for waiting in calls.filter(state="held").values_list("id", flat=True):
+    for waiting in Receipt.objects.filter(parent=script, state="held").values_list("id", flat=True):
         with contextlib.suppress(Conflict):
             approvals.cancel(waiting, why="Its script was stopped.")
-    made = ", ".join(f"{tool} ({state})" for tool, state in calls.values_list("tool", "state"))
-    return f"\nIts calls, which are not undone: {made}." if made else ""
+    return answers.calls_of(script)
 
 
 @tool(deadline=limits.DEADLINE_SECONDS, poll=_go_on)
@@ -135,9 +147,9 @@ async def execute_code(
     A call that needs approval pauses the script, and that wait is not timed. At most 50 calls, and no execute_code.
     """
     try:
-        step = await sandbox.start(ctx.session_id, code)
+        step = await sandbox.start(Owner((await sessions.get(ctx.session_id)).agent, ctx.session_id), code)
     except Stopped as stopped:
         if stopped.code != "tool_error":
             raise
         raise ToolError(_report(stopped)) from None
-    return _parked(step, 1, 0) if isinstance(step, Paused) else _result(step)
+    return _parked(ctx, step, 1, 0) if isinstance(step, Paused) else _result(step)

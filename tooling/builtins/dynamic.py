@@ -65,8 +65,9 @@ async def _propose_definition(ctx: ToolContext, ttl: float, sample_arguments: Js
     version = definitions.manifest(**parts)
     step = await runtime.blocking(versions.definition, ctx.session_id, version)
     shown = await asyncio.to_thread(definitions.evidence, version)
-    await definitions.check_source(ctx.session_id, shown["source"])
-    smoke_test = await definitions.smoke_test(ctx.session_id, version, sample_arguments)
+    owner = sandbox.Owner((await sessions.get(ctx.session_id)).agent, ctx.session_id)
+    await definitions.check_source(owner, shown["source"])
+    smoke_test = await definitions.smoke_test(owner, version, sample_arguments)
     against = await runtime.blocking(versions.replaced_by, step)
     return {"step": step._asdict(), "against": against, "version": shown, "smoke_test": smoke_test, "ttl": ttl}
 

@@ -42,6 +42,7 @@ class ToolContext:
     user: str | None
     receipt_id: str
     _hold_state: Callable[[], Json] = field(repr=False)
+    _echoes: set[str] = field(default_factory=set, repr=False)  # to mask in the ledger's copy of the result
 
     def get_state(self, key: str, default: Any = None) -> Any:
         return copy.deepcopy(self._hold_state().get(key, default))
@@ -65,7 +66,8 @@ class _Untitled(GenerateJsonSchema):
 
 @functools.lru_cache(maxsize=4096)
 def context_parameter(function: Function) -> str | None:
-    hints = typing.get_type_hints(function)
+    plain = function.func if isinstance(function, functools.partial) else function
+    hints = typing.get_type_hints(plain if hasattr(plain, "__annotations__") else type(plain).__call__)
     names = inspect.signature(function).parameters
     return next(
         (name for name in names if hints.get(name) is ToolContext or (name == "ctx" and name not in hints)), None

@@ -55,10 +55,10 @@ def evidence(version: Manifest) -> Json:
     return whole
 
 
-async def check_source(session: str, source: str) -> None:
+async def check_source(owner: sandbox.Owner, source: str) -> None:
     outline = await asyncio.to_thread(sources.outline, source)
     try:
-        faults = await sandbox.load(session, source, list(outline.probes))
+        faults = await sandbox.load(owner, source, list(outline.probes))
     except sandbox.Stopped as stopped:
         raise Problem(f"The source does not load. {stopped}") from None
     if faults:
@@ -67,7 +67,7 @@ async def check_source(session: str, source: str) -> None:
         raise Problem(f"{listed}\nIts modules are: {', '.join(sandbox.MODULES)}.")
 
 
-async def smoke_test(session: str, version: Manifest, sample: Json | None) -> Json:
+async def smoke_test(owner: sandbox.Owner, version: Manifest, sample: Json | None) -> Json:
     """A failure on the agent's own sample refuses the definition. One on made-up arguments is only reported."""
     schema = version.definition["inputSchema"]
     given = sources.example(schema) if sample is None else sample
@@ -77,7 +77,7 @@ async def smoke_test(session: str, version: Manifest, sample: Json | None) -> Js
         raise Problem("\n- ".join(["The sample_arguments do not fit the input_schema:", *problems]))
     tried = {"arguments": given, "made_up": sample is None}
     try:
-        value = await output(session, version, given, GUESS_SECONDS if sample is None else None)
+        value = await output(owner, version, given, GUESS_SECONDS if sample is None else None)
     except sandbox.Stopped as stopped:
         if sample is not None:
             raise Problem(f"The smoke test failed. {stopped}") from None

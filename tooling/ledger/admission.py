@@ -59,7 +59,7 @@ def admit(draft: Draft) -> Receipt | None:
             if earlier is None:
                 raise Conflict("That idempotency key was used for a call whose receipt was pruned. Nothing was run.")
             return Receipt.objects.get(id=earlier)
-    elif receipt.caller and not refusal:
+    elif receipt.caller:
         for twin, caller in _twins(receipt):
             if caller != LOST:  # It waits in another process, unless that has just died. A heartbeat will tell.
                 return None
@@ -85,7 +85,10 @@ def admit(draft: Draft) -> Receipt | None:
 
 
 def _twins(receipt: Receipt) -> list[tuple[str, str]]:
-    """Identical calls whose outcome did not reach their caller, then those whose caller may be gone."""
+    """Identical calls whose outcome did not reach their caller, then those whose caller may be gone.
+
+    A cancelled call counts only if it is a script that had written, since running it afresh would write again.
+    """
     same = receipt.fingerprint, runtime.PROCESS, receipt.resend_scope
     found = sql.rows(
         "SELECT id FROM tooling_receipt WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
@@ -95,8 +98,10 @@ def _twins(receipt: Receipt) -> list[tuple[str, str]]:
     if not found:
         return []
     twins = sql.rows(
-        "SELECT id, caller FROM tooling_receipt WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
-        " AND resend_scope = %s AND state <> 'cancelled' AND (finished_at IS NULL OR caller = %s AND finished_at > %s)"
+        "SELECT id, caller FROM tooling_receipt r WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
+        " AND resend_scope = %s AND (finished_at IS NULL OR caller = %s AND finished_at > %s)"
+        " AND (state <> 'cancelled' OR EXISTS (SELECT 1 FROM tooling_receipt i"
+        " WHERE i.parent = r.id AND i.attempt > 0 AND i.effect IN ('write', 'idempotent')))"
         " AND caller NOT IN (SELECT id FROM tooling_process WHERE seen_at > %s) ORDER BY id",
         *(*same, LOST, timezone.now() - RESEND_WINDOW, receipt.created_at),
     )

@@ -48,7 +48,7 @@ def last_read(reference: str) -> dict[str, PythonTool]:
 
 
 class Exited(Exception):
-    """A tool called `sys.exit`, which must not end the server."""
+    """A tool called `sys.exit` or awaited something cancelled, which must not end the server or the call's task."""
 
 
 async def call(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +57,10 @@ async def call(function: Function, *args: Any, **kwargs: Any) -> Any:
         try:
             return await function(*args, **kwargs)
         except SystemExit as error:
+            raise Exited from error
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             raise Exited from error
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 

@@ -28,7 +28,9 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Function)
 
 WORKERS = 16
-SESSION_WORKERS = 4  # so that one session's endless loops leave room for the others
+# So that the endless loops of one session, or of one agent's many, leave room for the others.
+SESSION_WORKERS = 4
+AGENT_WORKERS = 12
 IDLE_SECONDS = 60
 PRINTED_CHARACTERS = 100_000
 VALUE_CHARACTERS = 4_000_000
@@ -51,6 +53,11 @@ class Stopped(Rejected):
     """The code raised, or passed a limit."""
 
     printed = ""
+
+
+class Owner(NamedTuple):
+    agent: str
+    session: str
 
 
 class Done(NamedTuple):
@@ -78,7 +85,7 @@ def described(function: F) -> F:
     return function
 
 
-async def execute(session: str, source: str, arguments: Any, seconds: float | None = None) -> Done:
+async def execute(owner: Owner, source: str, arguments: Any, seconds: float | None = None) -> Done:
     """Load a dynamic tool's source, and call its `execute`."""
 
     def work(stretch: _Stretch) -> Done:
@@ -86,10 +93,10 @@ async def execute(session: str, source: str, arguments: Any, seconds: float | No
         call = _ENCODE.format("execute(_json.loads(_arguments)), allow_nan=False")
         return stretch.done(stretch.feed(call, _arguments=jsontext.dumps(arguments)))
 
-    return await _run(session, _Stretch(min(seconds or settings.SANDBOX_SECONDS, settings.SANDBOX_SECONDS)), work)
+    return await _run(owner, _Stretch(min(seconds or settings.SANDBOX_SECONDS, settings.SANDBOX_SECONDS)), work)
 
 
-async def load(session: str, source: str, probes: Sequence[str]) -> dict[str, str]:
+async def load(owner: Owner, source: str, probes: Sequence[str]) -> dict[str, str]:
     """Give the error of each probe that the sandbox cannot run. If there is none, load the source."""
 
     def work(stretch: _Stretch) -> dict[str, str]:
@@ -105,21 +112,21 @@ async def load(session: str, source: str, probes: Sequence[str]) -> dict[str, st
                 break
         return faults
 
-    faults = await _run(session, _Stretch(settings.SANDBOX_SECONDS), work)
+    faults = await _run(owner, _Stretch(settings.SANDBOX_SECONDS), work)
     if not faults:
-        await _run(session, _Stretch(settings.SANDBOX_SECONDS), lambda stretch: stretch.feed(source + "\nNone"))
+        await _run(owner, _Stretch(settings.SANDBOX_SECONDS), lambda stretch: stretch.feed(source + "\nNone"))
     return faults
 
 
-async def start(session: str, code: str) -> Done | Paused:
+async def start(owner: Owner, code: str) -> Done | Paused:
     def work(stretch: _Stretch) -> Done | Paused:
         stretch.feed(_CALL_TOOL)
         return stretch.go_on(stretch.worker.feed_start(code, print_callback=stretch.print))
 
-    return await _run(session, _Stretch(settings.SANDBOX_SECONDS, feed=1), work)
+    return await _run(owner, _Stretch(settings.SANDBOX_SECONDS, feed=1), work)
 
 
-async def resume(session: str, paused: Paused, answer: Any) -> Done | Paused:
+async def resume(owner: Owner, paused: Paused, answer: Any) -> Done | Paused:
     """`call_tool` returns the answer, or raises it if it is an exception."""
 
     def work(stretch: _Stretch) -> Done | Paused:
@@ -128,7 +135,7 @@ async def resume(session: str, paused: Paused, answer: Any) -> Done | Paused:
         result: ExternalResult = {"exception": answer} if failed else {"return_value": jsontext.dumps(answer)}
         return stretch.go_on(call.resume(result))
 
-    return await _run(session, _Stretch(paused.seconds_left, paused.printed, feed=1), work)
+    return await _run(owner, _Stretch(paused.seconds_left, paused.printed, feed=1), work)
 
 
 def _decode(text: Any) -> Any:
@@ -316,9 +323,11 @@ _pool = _Pool()
 _shares: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
 
 
-async def _run(session: str, stretch: _Stretch, work: Callable[[_Stretch], T]) -> T:
-    loop, share = asyncio.get_running_loop(), _shares.setdefault(session, asyncio.Semaphore(SESSION_WORKERS))
-    async with share, _pool.room:
+async def _run(owner: Owner, stretch: _Stretch, work: Callable[[_Stretch], T]) -> T:
+    loop = asyncio.get_running_loop()
+    sessions_share = _shares.setdefault(owner.session, asyncio.Semaphore(SESSION_WORKERS))
+    agents_share = _shares.setdefault(f"agent {owner.agent}", asyncio.Semaphore(AGENT_WORKERS))
+    async with sessions_share, agents_share, _pool.room:
         with _pool.opened() as monty:
             timer = loop.call_later(stretch.seconds, lambda: stretch.stop(_out_of_time()))
             try:

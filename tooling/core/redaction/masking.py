@@ -60,8 +60,9 @@ class Redactor:
     def text(self, text: str) -> str:
         return _replace(text, self._forms)
 
-    def value(self, value: Any, paths: Sequence[str] = ()) -> Any:
-        return _Walk(_present(self._forms, value)).copy(value, _paths(tuple(paths)))
+    def value(self, value: Any, paths: Sequence[str] = (), hidden: Sequence[str] = ()) -> Any:
+        forms = self._forms_with(hidden) if hidden else self._forms
+        return _Walk(_present(forms, value)).copy(value, _paths(tuple(paths)))
 
     def result(self, result: Json, paths: Sequence[str] = (), hidden: Iterable[str] = ()) -> Json:
         """A masked MCP tool result. `hidden` holds further values to mask, since tools echo their arguments."""
@@ -83,8 +84,17 @@ class Redactor:
             return _Walk(_present(self._forms, result))
         if len(echoes) > 32 and len(echoes) * sum(map(len, leaves(result))) > _SEARCH_BUDGET:
             return None
-        forms = sorted({*self._forms, *_forms(echoes, _SHORTEST_ECHO)}, key=_longest_first)
-        return _Walk(_present(forms, result))
+        return _Walk(_present(self._forms_with(echoes), result))
+
+    def _forms_with(self, echoes: Iterable[str]) -> list[str]:
+        return sorted({*self._forms, *_forms(echoes, _SHORTEST_ECHO)}, key=_longest_first)
+
+
+def masked_in(result: Json, paths: Sequence[str]) -> set[str]:
+    """The strings and numbers that key names and paths take out of a tool result, as text."""
+    walk = _Walk(())
+    walk.result(result, _paths(tuple(paths)))
+    return set(leaves(walk.removed))
 
 
 class _Walk:

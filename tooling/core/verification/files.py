@@ -68,7 +68,7 @@ def _records(text: io.TextIOWrapper, header: Json, report: Report) -> Iterator[J
             return
         if (record := _parse(line)) is None:
             report.fault(f"Line {number}: not a JSON object.")
-        elif ended := record.get("type") == "end":
+        elif ended := record.get("type") == "end" and len(record) == 2:
             if not chain.is_signed(verifier.public_key(header), record.get("signature"), "export", running.hexdigest()):
                 report.fault("The file was changed after it was exported. Its closing signature does not match.")
         else:
