@@ -34,6 +34,12 @@ app.conf.update(
 )
 
 
+class _Scheduler(beat.Scheduler):
+    def adjust(self, n: float, drift: float = 0) -> float:
+        """Celery's own wakes 10 ms early and spins until the time, which takes the interpreter from the calls."""
+        return n
+
+
 @contextmanager
 def in_threads() -> Iterator[None]:
     """Every process has its own beat. Sweeps are conditional updates, so several beats do no harm."""
@@ -46,7 +52,7 @@ def in_threads() -> Iterator[None]:
         without_gossip=True,
         use_eventloop=False,
     )
-    clock = beat.Service(app, max_interval=1, scheduler_cls=beat.Scheduler)
+    clock = beat.Service(app, max_interval=1, scheduler_cls=_Scheduler)
     for name, work in (("worker", worker.start), ("beat", clock.start)):
         threading.Thread(target=work, name=name, daemon=True).start()
     try:

@@ -1,5 +1,6 @@
 """Check an HTTP request to `/mcp`, tell its era, and hand it to its method."""
 
+import functools
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -93,13 +94,16 @@ def _relayed(failure: Failure, modern: bool) -> RpcError:
     return RpcError(code, str(failure), theirs.get("data"))
 
 
+@functools.lru_cache(maxsize=64)
+def _is_ours(host: str) -> bool:
+    return validate_host(split_domain_port(host)[0], settings.ALLOWED_HOSTS)
+
+
 def _check_origin(headers: dict[str, str]) -> None:
     """A page from elsewhere must not reach a gateway on its reader's own machine."""
-    if not validate_host(split_domain_port(headers.get("host", ""))[0], settings.ALLOWED_HOSTS):
+    if not _is_ours(headers.get("host", "")):
         raise Forbidden("This host name is not allowed. Set TOOLCRIB_PUBLIC_URL to the address that clients use.")
-    if (origin := headers.get("origin")) and not validate_host(
-        split_domain_port(origin.partition("://")[2])[0], settings.ALLOWED_HOSTS
-    ):
+    if (origin := headers.get("origin")) and not _is_ours(origin.partition("://")[2]):
         raise Forbidden("This Origin is not allowed.")
 
 

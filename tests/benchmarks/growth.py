@@ -14,7 +14,7 @@ from tests.benchmarks.load import HANDSHAKE, MODERN, Caller
 def compare(what, empty, large, calls):
     for era in (MODERN, HANDSHAKE):
         load.in_turns([empty.target, large.target], 1, era, 200, 16)
-        before, after = load.in_turns([empty.target, large.target], 5, era, calls, 4, settle=3.5)
+        before, after = load.in_turns([empty.target, large.target], 30, era, calls, 4, settle=3.5)
         cpu, latency = after.cpu_ms / before.cpu_ms, after.median_ms / before.median_ms
         print(
             f"{what}, {era}: {cpu:.2f} times the CPU of a call on an empty install, {latency:.2f} its latency",
@@ -44,10 +44,10 @@ def main(scale=1.0):
             sections = {"upstreams": {"many": {"url": many.url}}, "agents": {"bench": {"groups": ["up", "many"]}}}
             with load.toolcrib(upstream.url, rules=rules, **sections) as large:
                 assert len(large.session("bench").tools()) == of(10_000) + 1
-                compare(f"{of(10_000):,} tools and {of(1000):,} rules", empty, large, of(3000))
+                compare(f"{of(10_000):,} tools and {of(1000):,} rules", empty, large, of(200))
         fill = functools.partial(filled.fill, receipts=of(1_000_000), sessions=of(100_000))
         with load.toolcrib(upstream.url, fill, **filled.config()) as large:
-            compare(f"{of(1_000_000):,} receipts", empty, large, of(3000))
+            compare(f"{of(1_000_000):,} receipts", empty, large, of(200))
 
         uvloop.run(open_sessions(empty.target, of(10_000)))
         before = load.megabytes(empty.process.pid)

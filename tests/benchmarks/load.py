@@ -111,33 +111,44 @@ class Caller:
         assert b"tool_999" in body, body[:300]
 
 
-def measure(target, era, count, callers=1, work=Caller.call, settle=0.0):
-    """`settle` is how long to go on counting CPU afterwards, for the background work that the requests left."""
+async def _turn(callers, work, count, latencies):
+    left = iter(range(count))
+
+    async def keep_going(caller):
+        for _ in left:
+            started = time.perf_counter()
+            await work(caller)
+            latencies.append(time.perf_counter() - started)
+
+    started = time.perf_counter()
+    await asyncio.gather(*map(keep_going, callers))
+    return time.perf_counter() - started
+
+
+def in_turns(targets, turns, era, count, callers=1, work=Caller.call, settle=0.0):
+    """Each target takes so many turns of `count` requests. Short turns make a noisy moment fall on all alike.
+
+    CPU is counted from the first turn to `settle` seconds after the last, so background work and idling are in it.
+    """
 
     async def run():
         async with aiohttp.ClientSession() as http:
-            everyone = [await Caller(http, target, era).open() for _ in range(callers)]
-            for caller in everyone:
+            teams = [[await Caller(http, target, era).open() for _ in range(callers)] for target in targets]
+            for caller in itertools.chain(*teams):
                 await work(caller)
-            left, latencies = iter(range(count)), []
-
-            async def keep_going(caller):
-                for _ in left:
-                    started = time.perf_counter()
-                    await work(caller)
-                    latencies.append(time.perf_counter() - started)
-
-            cpu, started = cpu_seconds(target.pid), time.perf_counter()
-            await asyncio.gather(*map(keep_going, everyone))
-            seconds = time.perf_counter() - started
+            before = [cpu_seconds(target.pid) for target in targets]
+            seconds, latencies = [0.0 for _ in targets], [[] for _ in targets]
+            for _, n in itertools.product(range(turns), range(len(targets))):
+                seconds[n] += await _turn(teams[n], work, count, latencies[n])
             await asyncio.sleep(settle)
-            spent = cpu_seconds(target.pid) - cpu
-            return Figures(spent / count * 1000, count / seconds, statistics.median(latencies) * 1000)
+            spent = [cpu_seconds(target.pid) - cpu for target, cpu in zip(targets, before, strict=True)]
+            return [
+                Figures(cpu / len(times) * 1000, len(times) / took, statistics.median(times) * 1000)
+                for cpu, took, times in zip(spent, seconds, latencies, strict=True)
+            ]
 
     return uvloop.run(run())
 
 
-def in_turns(targets, rounds, *arguments, **options):
-    """Each target's median figures over rounds that take turns, so that a noisy moment falls on all alike."""
-    seen = [[measure(target, *arguments, **options) for target in targets] for _ in range(rounds)]
-    return [Figures(*map(statistics.median, zip(*column, strict=True))) for column in zip(*seen, strict=True)]
+def measure(target, *arguments, **options):
+    return in_turns([target], 1, *arguments, **options)[0]

@@ -44,6 +44,7 @@ async def _attempt(job: Job, caller: Caller | None) -> Json | Pending:
 
 
 async def _request(job: Job, caller: Caller | None, method: str, params: Json) -> Json:
+    mirrored = method == "tools/call" and job.manifest.mirrors_headers
     return await upstreams.request(
         job.world,
         job.manifest.binding["upstream"],
@@ -52,7 +53,7 @@ async def _request(job: Job, caller: Caller | None, method: str, params: Json) -
         params,
         timeout=job.seconds_left,
         caller=caller,
-        input_schema=job.manifest.definition["inputSchema"] if method == "tools/call" else None,
+        input_schema=job.manifest.definition["inputSchema"] if mirrored else None,
         before_sending=job.confirm_claim,
     )
 

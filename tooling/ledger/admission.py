@@ -55,7 +55,7 @@ def admit(draft: Draft) -> Receipt | None:
             "SELECT id FROM tooling_receipt WHERE session_id = %s AND idempotency_key = %s"
             " UNION ALL SELECT NULL FROM tooling_spentkey WHERE session_id = %s AND key = %s"
         )
-        for (earlier,) in sql.rows(keyed, *(receipt.session_id, receipt.idempotency_key) * 2):
+        for (earlier,) in sql.direct(keyed, *(receipt.session_id, receipt.idempotency_key) * 2).fetchall():
             if earlier is None:
                 raise Conflict("That idempotency key was used for a call whose receipt was pruned. Nothing was run.")
             return Receipt.objects.get(id=earlier)
@@ -90,11 +90,11 @@ def _twins(receipt: Receipt) -> list[tuple[str, str]]:
     A cancelled call counts only if it is a script that had written, since running it afresh would write again.
     """
     same = receipt.fingerprint, runtime.PROCESS, receipt.resend_scope
-    found = sql.rows(
+    found = sql.direct(
         "SELECT id FROM tooling_receipt WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
         " AND resend_scope = %s",
         *same,
-    )
+    ).fetchall()
     if not found:
         return []
     twins = sql.rows(
@@ -111,11 +111,11 @@ def _twins(receipt: Receipt) -> list[tuple[str, str]]:
 def unreconciled(receipt: Receipt, session: Session, blocks: bool) -> Refusal | None:
     if receipt.effect not in lifecycle.WRITES:
         return None
-    doubts = sql.rows(
+    doubts = sql.direct(
         "SELECT id, session_id, fingerprint, edited_fingerprint FROM tooling_receipt"
         " WHERE state = 'unknown' AND agent = %s",
         receipt.agent,
-    )
+    ).fetchall()
     mine = receipt.edited_fingerprint or receipt.fingerprint
     for id, session_id, *fingerprints in doubts:
         if mine in fingerprints or (blocks and session_id in (session.id, *session.ancestors)):
