@@ -43,7 +43,7 @@ tests:
       - alertname: ToolcribSweepStalled
         eval_time: 10m
         exp_alerts:
-          - exp_labels: {job: toolcrib, severity: critical}
+          - exp_labels: {job: toolcrib, severity: warning}
             exp_annotations:
               summary: "No sweep comes through the broker, so approved calls, polls and probes are late."
               runbook: docs/runbook.md#toolcribsweepstalled

@@ -22,7 +22,7 @@ groups:
       - alert: ToolcribSweepStalled
         expr: time() - max by (job) (toolcrib_last_sweep_timestamp_seconds) > 60
         for: 2m
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
           summary: No sweep comes through the broker, so approved calls, polls and probes are late.
           runbook: docs/runbook.md#toolcribsweepstalled

@@ -42,6 +42,7 @@ def statuses(server, agent, tool):
     return {answer.status_code for answer in answers}
 
 
+@pytest.mark.long
 def test_a_slow_upstream_or_a_busy_agent_takes_half_of_the_calls_and_two_take_all(server, gated):
     def fill(agent, upstream):
         session = server.session(agent)

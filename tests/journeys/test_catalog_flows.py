@@ -34,6 +34,7 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
+@pytest.mark.long
 def test_an_upstream_behind_a_sign_in_is_added_reviewed_granted_and_called(server, provider, visit):
     page = visit(server, "/new/upstream")
     page.get_by_label("Name", exact=True).fill("shop")
@@ -68,6 +69,7 @@ def test_an_upstream_behind_a_sign_in_is_added_reviewed_granted_and_called(serve
     assert server.console().get("/oauth/any/callback?code=1&state=1").status_code == 409
 
 
+@pytest.mark.long
 def test_a_form_that_is_saved_untouched_changes_nothing(server, provider, visit):
     oauth = {"grant": "client_credentials", "issuer": provider.issuer, "client_id": CLIENT_ID, "scopes": ["a"]}
     robot = {"url": provider.upstream, "oauth": oauth | {"client_secret": CLIENT_SECRET}, "include": ["add"]}
@@ -81,6 +83,7 @@ def test_a_form_that_is_saved_untouched_changes_nothing(server, provider, visit)
     assert server.inside("configuration.export()") == before
 
 
+@pytest.mark.long
 def test_on_a_phone_an_edit_and_a_pause_reach_a_session_as_drift(server, visit):
     session = server.session("support", label="w" * 200, user="w" * 200)
     session.call("desk_echo", {"wrong": "w" * 10_000})

@@ -78,6 +78,7 @@ def run_suite(url, folder, scenarios, *flags):
 
 
 @pytest.mark.parametrize(("version", "count"), [("2025-11-25", 30), ("2026-07-28", 37)])
+@pytest.mark.long
 def test_every_scored_scenario_passes(url, tmp_path, version, count):
     scored = yaml.safe_load((node.package("conformance") / f"requirements/{version}.yaml").read_text())["server"]
     assert len(scored) == count

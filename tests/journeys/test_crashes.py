@@ -6,6 +6,7 @@ from tests.support import crashes
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.long
 def test_no_kill_repeats_a_write_or_loses_an_outcome(tmp_path):
     faults, counts = crashes.run(tmp_path, kills=10, seed=4)  # every named point, and three random moments
     assert not faults

@@ -71,6 +71,7 @@ def test_three_requests_are_decided_by_keyboard_while_new_ones_arrive(server, vi
     assert [server.receipt(id)["state"] for id in later] == ["held", "held"]
 
 
+@pytest.mark.long
 def test_no_key_decides_what_has_not_been_seen(server, visit, ask):
     page = visit(server, "/inbox", "approver")
     first, long = ask("first"), ask("word " * 2000 + "the end")
@@ -94,6 +95,7 @@ def test_no_key_decides_what_has_not_been_seen(server, visit, ask):
     assert (server.receipt(first, wait=20)["state"], server.receipt(long)["state"]) == ("succeeded", "held")
 
 
+@pytest.mark.long
 def test_others_votes_edits_and_decisions_show_and_leave_the_note_alone(server, visit, ask):
     id = ask("pair")
     page = visit(server, f"/inbox/{id}", "approver")

@@ -157,6 +157,7 @@ def test_a_database_that_cannot_be_written_is_still_scraped_and_the_counts_wait(
 
 
 @pytest.mark.parametrize("shape", ["sqlite", "postgres"])
+@pytest.mark.long
 def test_processes_with_homes_of_their_own_agree_and_a_death_takes_no_count_back(tmp_path, shape):
     with ExitStack() as stack:
         env = {"TOOLCRIB_SECRET_KEY": "shared", "TOOLCRIB_DATABASE_URL": f"sqlite:///{tmp_path}/shared.sqlite3"}

@@ -171,6 +171,7 @@ def test_c28_a_sign_in_lasts_by_refresh_and_its_lapse_is_a_visible_reason(server
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+@pytest.mark.long
 def test_no_process_outlives_toolcrib_and_the_session_is_told(server, how):
     session = server.session("a")
     process = seen(session, "piped", child=True)
