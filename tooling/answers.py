@@ -49,7 +49,7 @@ async def telling(receipt: Receipt, *, earlier: bool) -> None:
     """Call this just before answering with the receipt as it stands."""
     if receipt.is_open:
         await lost(receipt)
-    elif earlier and receipt.state != "unknown":
+    elif (earlier or receipt.caller == runtime.PROCESS) and receipt.state != "unknown":
         with contextlib.suppress(Unavailable):
             await writer.commit(receipts.set_caller, receipt.id, None)
 

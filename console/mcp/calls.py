@@ -45,6 +45,7 @@ async def call_tool(request: Request) -> Json:
         receipt = await _attend(request, attachment, accepted, as_task)
     error = attachment.outcome.get("error")
     if error and receipt.state == "failed" and error["code"] in FOR_THE_CLIENT[request.modern]:
+        await answers.telling(receipt, earlier=accepted.earlier)
         raise RpcError(error["code"], receipt.error_message, error.get("data"))
     may_retry = request.modern and retries < RETRIES and not (as_task or accepted.fetched or runtime.stopping.is_set())
     if receipt.is_open and (attachment.question or may_retry):

@@ -16,7 +16,6 @@ from tooling.core.jsontext import Json
 from tooling.core.rules import Rule
 from tooling.ledger import events, receipts, sql, writer
 from tooling.models import RateUse, Receipt, Session
-from tooling.models.ledger import LOST
 
 RESEND_WINDOW = timedelta(minutes=10)
 DENIAL_WINDOW = timedelta(minutes=5)
@@ -60,8 +59,8 @@ def admit(draft: Draft) -> Receipt | None:
                 raise Conflict("That idempotency key was used for a call whose receipt was pruned. Nothing was run.")
             return Receipt.objects.get(id=earlier)
     elif receipt.caller:
-        for twin, caller in _twins(receipt):
-            if caller != LOST:  # It waits in another process, unless that has just died. A heartbeat will tell.
+        for twin, awaited in _twins(receipt):
+            if awaited:  # in another process, unless that has just died. A heartbeat will tell.
                 return None
             events.record("call.resent", {"session": receipt.session_id}, receipt_id=twin)
             return Receipt.objects.get(id=twin)
@@ -84,8 +83,8 @@ def admit(draft: Draft) -> Receipt | None:
     return receipts.create(refused, None, refusal.data)
 
 
-def _twins(receipt: Receipt) -> list[tuple[str, str]]:
-    """Identical calls whose outcome did not reach their caller, then those whose caller may be gone.
+def _twins(receipt: Receipt) -> list[tuple[str, bool]]:
+    """Identical calls whose outcome did not reach their caller, then those that may still be awaited.
 
     A cancelled call counts only if it is a script that had written, since running it afresh would write again.
     """
@@ -97,15 +96,15 @@ def _twins(receipt: Receipt) -> list[tuple[str, str]]:
     ).fetchall()
     if not found:
         return []
-    twins = sql.rows(
-        "SELECT id, caller FROM tooling_receipt r WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
-        " AND resend_scope = %s AND (finished_at IS NULL OR caller = %s AND finished_at > %s)"
+    return sql.rows(
+        "SELECT id, caller IN (SELECT id FROM tooling_process) AS awaited FROM tooling_receipt r"
+        " WHERE fingerprint = %s AND caller IS NOT NULL AND caller <> %s"
+        " AND resend_scope = %s AND (finished_at IS NULL OR finished_at > %s)"
         " AND (state <> 'cancelled' OR EXISTS (SELECT 1 FROM tooling_receipt i"
         " WHERE i.parent = r.id AND i.attempt > 0 AND i.effect IN ('write', 'idempotent')))"
-        " AND caller NOT IN (SELECT id FROM tooling_process WHERE seen_at > %s) ORDER BY id",
-        *(*same, LOST, timezone.now() - RESEND_WINDOW, receipt.created_at),
+        " AND caller NOT IN (SELECT id FROM tooling_process WHERE seen_at > %s) ORDER BY awaited, id",
+        *(*same, timezone.now() - RESEND_WINDOW, receipt.created_at),
     )
-    return sorted(twins, key=lambda twin: twin[1] != LOST)
 
 
 def unreconciled(receipt: Receipt, session: Session, blocks: bool) -> Refusal | None:

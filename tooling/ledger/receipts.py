@@ -110,8 +110,11 @@ def move(
         sql.execute("DELETE FROM tooling_payload WHERE receipt_id = %s", receipt.id)
     elif payload:
         sql.update(Payload, payload, receipt_id=receipt.id)
-    if ends and receipt.caller:
-        sql.execute("UPDATE tooling_receipt SET caller = NULL WHERE id = %s AND caller <> %s", receipt.id, LOST)
+    if ends and receipt.caller not in (None, LOST):
+        # A caller that waits in another process is not told if that one dies, so it drops the mark as it answers.
+        told = receipt.caller if receipt.parent else runtime.PROCESS
+        if sql.update(Receipt, {"caller": None}, id=receipt.id, caller=told):
+            changes["caller"] = None
     if ends and receipt.parent:
         sql.execute("UPDATE tooling_receipt SET due_at = %s WHERE id = %s AND state = 'running'", now, receipt.parent)
     moved = changed(receipt, **changes, answer=kept and kept.true)
