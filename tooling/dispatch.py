@@ -227,7 +227,7 @@ async def _park(job: Job, pending: Pending, upstream_ms: float) -> None:
     asyncio.get_running_loop().call_later(0 if woken else after, hints.send, "run_call", job.receipt.id)
 
 
-_resuming: set[str] = set()
+_resuming: dict[str, asyncio.Task[Any]] = {}
 _resumed: Counter[str] = Counter()
 
 
@@ -245,7 +245,9 @@ async def resume(receipt_id: str, via: str = "database") -> None:
     """Go on with a receipt that is queued, or parked and due for a poll. Asking twice does no harm."""
     if receipt_id in running or receipt_id in _resuming or runtime.stopping.is_set():
         return
-    _resuming.add(receipt_id)
+    task = asyncio.current_task()
+    assert task
+    _resuming[receipt_id] = task
     try:
         job = await runtime.blocking(_load, receipt_id)
         # A script's inner call uses the room of the script that waits for it.
@@ -254,7 +256,13 @@ async def resume(receipt_id: str, via: str = "database") -> None:
     except (db.OperationalError, db.InterfaceError, Unavailable):
         log.debug("%s waits for the database", receipt_id)  # The sweep offers it again.
     finally:
-        _resuming.discard(receipt_id)
+        del _resuming[receipt_id]
+
+
+async def finish() -> None:
+    """Wait for the calls that run here, and for those that are being claimed and so are about to."""
+    while tasks := {*running.values(), *_resuming.values()}:
+        await asyncio.wait(tasks)
 
 
 async def _go_on(job: Job, via: str) -> None:

@@ -76,8 +76,7 @@ async def _accept_and_run(session: Session, call: Call, accepted: asyncio.Future
     started, key = time.perf_counter(), call.idempotency_key
     if key is not None and (not 0 < len(key) <= KEY_CHARACTERS or key != jsontext.storable(key)):
         raise Problem(f"An idempotency key must be plain text, within the limit of {KEY_CHARACTERS} characters.")
-    if runtime.stopping.is_set() and not call.parent:
-        raise Unavailable("The gateway is shutting down, so nothing was run. Try again shortly.")
+    _turn_away_if_stopping(call)
     found = await _find(session, call)
     while found.entry and found.entry.key == "capabilities/call_tool" and not found.refusal:
         inner = found.call.arguments
@@ -94,6 +93,11 @@ async def _accept_and_run(session: Session, call: Call, accepted: asyncio.Future
         accepted.set_result(outcome)
         upstream_seconds = await dispatch.run(job) if job else 0
     metrics.overhead.observe(time.perf_counter() - started - upstream_seconds)
+
+
+def _turn_away_if_stopping(call: Call) -> None:
+    if runtime.stopping.is_set() and not call.parent:
+        raise Unavailable("The gateway is shutting down, so nothing was run. Try again shortly.")
 
 
 @dataclass
@@ -245,8 +249,9 @@ async def _admit(found: _Found) -> tuple[Accepted, Job | None]:
     if call.caller:
         dispatch.callers[receipt.id] = call.caller
     runtime.fault_point("before_accept")
-    while (admitted := await dispatch.accept(draft)) is None:  # noqa: ASYNC110
+    while (admitted := await dispatch.accept(draft)) is None:
         await asyncio.sleep(0.1)
+        _turn_away_if_stopping(call)  # A process that is stopping buries no other, so this wait might never end.
     runtime.fault_point("after_accept")
     if admitted.id == receipt.id:
         spans.describe(admitted, draft.refusal and draft.refusal.data)

@@ -85,8 +85,7 @@ async def serving() -> AsyncIterator[None]:
         yield
     finally:
         begin_stopping()
-        while dispatch.running:  # Our own shutdown cancels nothing.
-            await asyncio.wait(dispatch.running.values())
+        await dispatch.finish()  # Our own shutdown cancels nothing.
         for duty in duties:
             duty.cancel()
         hints.enabled = False
