@@ -3,6 +3,7 @@
 import json
 import socket
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -116,3 +117,14 @@ def test_waiting_callers_are_bounded_and_their_room_comes_back(server):
         assert statuses(server, "calm", "quick_echo") == {200}
     body = {"tool": "quick_echo", "arguments": {"value": " " * 3 * MIB}}
     until(lambda: server.api("POST", f"/sessions/{session.id}/calls", body, by=session.token).status_code == 200)
+
+
+def test_a_tool_that_hangs_leaves_only_so_many_threads_behind(server, gated):
+    server.apply(tools={"quick_read_until": {"deadline": 0.2}})
+    session = server.session("calm")
+    receipts = [session.call("quick_read_until", gated) for _ in range(6)]
+    assert [receipt["error"]["code"] for receipt in receipts] == ["timeout"] * 4 + ["upstream_error"] * 2
+    assert ("not started" in receipts[-1]["error"]["message"], len(lines(gated["path"]))) == (True, 4)
+    assert statuses(server, "calm", "quick_echo") == {200}
+    Path(gated["gate"]).touch()
+    until(lambda: session.call("quick_read_until", gated)["state"] == "succeeded")

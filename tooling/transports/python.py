@@ -11,12 +11,16 @@ import types
 from pathlib import Path
 from typing import Any
 
+from django.conf import settings
+
 from tooling.core import jsontext
+from tooling.core.errors import NotSent
 from tooling.core.python_tools import MARK, Function, PythonTool
 
 _loading = threading.RLock()
 _files: dict[str, tuple[bytes, types.ModuleType]] = {}
 _tools: dict[str, dict[str, PythonTool]] = {}
+_abandoned: dict[concurrent.futures.Future[Any], Function] = {}  # threads that run on with nobody waiting
 
 
 def load(reference: str) -> types.ModuleType:
@@ -62,6 +66,13 @@ async def call(function: Function, *args: Any, **kwargs: Any) -> Any:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise Exited from error
+    result = await _in_thread(function, args, kwargs)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _in_thread(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if list(_abandoned.values()).count(function) >= (most := max(settings.MAX_CALLS // 2, 1)):
+        raise NotSent(f"The function was not started, since {most} earlier runs that were given up have not returned.")
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def work() -> None:
@@ -73,5 +84,9 @@ async def call(function: Function, *args: Any, **kwargs: Any) -> Any:
                 future.set_exception(error if ordinary else Exited(repr(error)))
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True, name="tool").start()
-    result = await asyncio.wrap_future(future)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        _abandoned[future] = function
+        future.add_done_callback(_abandoned.pop)
+        raise
