@@ -23,8 +23,9 @@ from tooling.transports.caller import Caller
 from tooling.transports.mcp import Pool, Route
 
 SIGN_IN_PATH = "/oauth/{issuer_hash}/callback"
+NOTE = "Note from Toolcrib: "
 STATE_LOST = (
-    "Note from Toolcrib: this session's connection to {upstream} had ended, so this call ran on a new one. "
+    NOTE + "this session's connection to {upstream} had ended, so this call ran on a new one. "
     "Whatever that server remembered for this session is gone."
 )
 _TEXT_FIELD = re.compile(r'"(\w+)":\s*("(?:[^"\\]|\\.)+")')

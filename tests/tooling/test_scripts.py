@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import json
+import os
 import signal
 
 import pytest
@@ -20,6 +22,7 @@ from tests.support.server import (
     text,
     until,
 )
+from tests.support.transport import alive
 
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS, "up": stdio_upstream(trust_annotations=True)},
@@ -283,3 +286,11 @@ def test_time_is_counted_across_calls(session):
 
 def test_a_script_may_not_wait_with_more_than_a_snapshot_can_hold(session):
     assert ending(run(session, "x = 'a' * 40_000_000\ncall_tool('py_echo')")) == ("failed", "limit_exceeded")
+
+
+def test_a_lost_connection_is_reported_to_the_model_and_not_to_the_script(session):
+    assert text(session.call("up_counter")["result"]) == "1"
+    os.kill(pid := json.loads(text(session.call("up_inspect")["result"]))["pid"], signal.SIGKILL)
+    until(lambda: not alive(pid))
+    outcome = value(run(session, "int(call_tool('up_counter', {}))"))
+    assert (outcome["result"], "remembered for this session is gone" in outcome["printed"]) == (1, True)

@@ -21,6 +21,7 @@ from tooling.ledger.admission import Refusal
 from tooling.models import Receipt
 from tooling.transports import sandbox
 from tooling.transports.sandbox import Done, Owner, Paused, Stopped
+from tooling.upstreams import NOTE
 
 TRAITS = {"execute_code": {"effect": "none"}}
 CALLS = 50
@@ -103,9 +104,11 @@ async def _answer(ctx: ToolContext, paused: Paused, receipt: Receipt) -> Done | 
     result = await answers.for_model(receipt, fetched=True)
     ctx._echoes.update(await asyncio.to_thread(_masked, await worlds.current(), receipt.tool_key, paused, result))
     blocks = list(result.get("content", ()))
-    if receipt.result_digest and (receipt.approval or {}).get("edit"):
-        # The note on an approver's edit is for the model, not for the script to parse.
-        paused = paused._replace(printed=f"{paused.printed}[{receipt.tool}] {blocks.pop()['text']}\n")
+    # The notes on an approver's edit and on a lost connection are for the model, not for the script to parse.
+    notes = [blocks.pop()] if receipt.result_digest and (receipt.approval or {}).get("edit") else []
+    if blocks and isinstance(blocks[-1], dict) and str(blocks[-1].get("text")).startswith(NOTE):
+        notes.append(blocks.pop())
+    paused = paused._replace(printed=paused.printed + "".join(f"[{receipt.tool}] {note['text']}\n" for note in notes))
     texts = [block["text"] for block in blocks if isinstance(block, dict) and isinstance(block.get("text"), str)]
     answer: Any = result.get("structuredContent")
     if receipt.state == "unknown":
