@@ -2,23 +2,20 @@
 
 import contextlib
 import functools
-import re
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
 from django.utils import timezone
 
-from tooling import hints, post, processes, runtime, secrets, vault, worlds
-from tooling.core import jsontext
+from tooling import hints, post, processes, runtime, secrets, worlds
 from tooling.core.errors import NotSent
 from tooling.core.jsontext import Json
-from tooling.core.redaction import secret_name
 from tooling.core.world import World, route_digest, upstream_check
 from tooling.ledger import writer
-from tooling.models import Connection, Installation, Process, Secret, Session, Verdict
+from tooling.models import Connection, Process, Session, Verdict
+from tooling.oauth_tokens import TokenStore
 from tooling.transports.caller import Caller
 from tooling.transports.mcp import Pool, Route
 
@@ -28,7 +25,6 @@ STATE_LOST = (
     NOTE + "this session's connection to {upstream} had ended, so this call ran on a new one. "
     "Whatever that server remembered for this session is gone."
 )
-_TEXT_FIELD = re.compile(r'"(\w+)":\s*("(?:[^"\\]|\\.)+")')
 
 # The connections that this process owns, by upstream and session, with `processes.lives` at the time.
 _mine: dict[tuple[str, str], tuple[int, str]] = {}
@@ -36,43 +32,11 @@ _mine: dict[tuple[str, str], tuple[int, str]] = {}
 list_watchers: set[Callable[[Json], None]] = set()
 
 
-class _TokenStore:
-    """The SDK's OAuth records, kept as encrypted secrets."""
-
-    async def get(self, key: object, /) -> str | None:
-        return _learnt(await runtime.blocking(self._read, f"oauth.{key}"))
-
-    async def compare_and_set(self, key: object, expected: str | None, value: str | None, ttl: int | None, /) -> bool:
-        return await writer.commit(self._swap, f"oauth.{key}", expected, _learnt(value), ttl)
-
-    def _read(self, name: str) -> str | None:
-        row = Secret.objects.filter(name=name).exclude(expires_at__lt=timezone.now()).first()
-        return row and vault.unlock(row.value, name)  # type: ignore[return-value]
-
-    def _swap(self, name: str, expected: str | None, value: str | None, ttl: int | None) -> bool:
-        Installation.objects.select_for_update().get()  # There may be no row of its own to lock yet.
-        if self._read(name) != expected:
-            return False
-        Secret.objects.filter(name=name).delete()
-        if value is not None:
-            expires_at = timezone.now() + timedelta(seconds=ttl) if ttl else None
-            Secret.objects.create(name=name, value=vault.lock(value, name), expires_at=expires_at)
-        return True
-
-
-def _learnt(record: str | None) -> str | None:
-    """Every token passes through the store before it is used, so this is where the redactor learns it."""
-    for name, quoted in _TEXT_FIELD.findall(record or ""):
-        if secret_name(name):
-            secrets.learn(jsontext.loads(quoted))
-    return record
-
-
 @functools.cache
 def pool() -> Pool:
     return Pool(
         lambda name: runtime.soon(sync_soon(name)),
-        _TokenStore(),
+        TokenStore(),
         settings.PUBLIC_URL + SIGN_IN_PATH,
         lambda upstream, session, name: runtime.soon(
             _announce({"upstream": upstream, "session": session, "list": name})
