@@ -12,10 +12,10 @@ from django import db
 from django.conf import settings
 from django.utils import timezone
 
-from tooling import hints, logged, permission, processes, runtime, secrets, upstreams, vault, worlds
+from tooling import hints, logged, permission, processes, redacting, runtime, upstreams, vault, worlds
 from tooling.bindings import mcp, python, sandbox
 from tooling.bindings.job import Job
-from tooling.core import jsontext, lifecycle, limits, redaction, visibility
+from tooling.core import jsontext, lifecycle, limits, visibility
 from tooling.core.errors import Failure, NoAnswer, NotSent, Rejected, Unavailable
 from tooling.core.jsontext import Json
 from tooling.core.python_tools import Pending
@@ -163,15 +163,6 @@ def _move(receipt: Receipt, state: str, mark: str, **changes: Any) -> Receipt | 
     return receipts.move(receipt, state, **changes) or Receipt.objects.filter(**made).first()
 
 
-def _redacted(job: Job, result: Json) -> Json:
-    tool = job.world.tools.get(job.receipt.tool_key)
-    paths = job.world.setting(tool).redact if tool else ()
-    echoes = (
-        redaction.masked_values(job.arguments, job.receipt.arguments) if job.arguments != job.receipt.arguments else ()
-    )
-    return secrets.redactor(job.world).result(result, paths, job.echoes.union(echoes) if job.echoes else echoes)
-
-
 def _first_text(result: Json) -> str:
     texts = (block.get("text") for block in result.get("content", ()) if isinstance(block, dict))
     return jsontext.storable(
@@ -180,14 +171,14 @@ def _first_text(result: Json) -> str:
 
 
 def _after_result(job: Job, result: Json, encoded: bytes) -> tuple[str, Json]:
-    kept = receipts.keep(job.receipt, result, encoded, _redacted(job, result))
+    kept = receipts.keep(job.receipt, result, encoded, redacting.result(job, result))
     if result.get("isError"):
         return "failed", {"kept": kept, "error_code": "tool_error", "error_message": _first_text(kept.redacted)}
     return "succeeded", {"kept": kept, "error_code": "", "error_message": ""}
 
 
 def _after_failure(job: Job, failure: Failure) -> tuple[str, Json]:
-    message = _first_text(_redacted(job, {"content": [{"type": "text", "text": str(failure)}]}))
+    message = _first_text(redacting.result(job, {"content": [{"type": "text", "text": str(failure)}]}))
     return after_failure(job.receipt, type(failure)(message, failure.code))
 
 

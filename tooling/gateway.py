@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from django.conf import settings
 from django.utils import timezone
 
-from tooling import catalogs, dispatch, logged, permission, runtime, secrets, sessions, upstreams, vault, worlds
+from tooling import catalogs, dispatch, logged, permission, redacting, runtime, secrets, sessions, upstreams, vault, worlds
 from tooling.bindings import python
 from tooling.bindings.job import Job
 from tooling.caches import Cache
-from tooling.core import arguments, ids, jsontext, limits, redaction, visibility
+from tooling.core import arguments, ids, jsontext, limits, visibility
 from tooling.core.arguments import Validator
 from tooling.core.catalog import Entry
 from tooling.core.errors import Busy, Conflict, Failure, Problem, Unavailable
@@ -178,44 +178,13 @@ def _slot(found: _Found) -> Iterator[None]:
             _in_flight[share] -= 1
 
 
-def redacted(world: World, tool_key: str, value: Any) -> Json:
-    if not isinstance(value, dict) or arguments.too_deep(value):
-        return {"[not kept]": "They could not be read, so they could not be redacted."}
-    return dict(secrets.redactor(world).value(value, redact_paths(world, tool_key)))
-
-
-def redact_paths(world: World, tool_key: str) -> Sequence[str]:
-    tool = world.tools.get(tool_key)
-    return world.setting(tool).redact if tool else ()
-
-
-def _redacted_as_meant(world: World, name: str, value: Any) -> Json:
-    """The arguments of a call that reached no tool, masked as those of the tool that it was meant for."""
-    wrapped = name == "call_tool" and isinstance(value, dict)
-    meant = value.get("name") if wrapped else name
-    key = next((tool.key for tool in world.tools.values() if meant in (tool.name, tool.full_name)), "")
-    kept = redacted(world, key, value)
-    if wrapped and kept.get("arguments"):
-        kept["arguments"] = redacted(world, key, None if meant == "call_tool" else kept["arguments"])
-    return kept
-
-
-def redacted_finding(job: Job, finding: Any) -> Any:
-    """What a precheck said or found, which may repeat the arguments that the ledger masks."""
-    world, key, redactor = job.world, job.receipt.tool_key, secrets.redactor(job.world)
-    if finding is None or visibility.always_asks(job.manifest):  # Its approver must see the whole source.
-        return redactor.value(finding)
-    echoes = redaction.masked_values(job.arguments, redacted(world, key, job.arguments))
-    return redactor.value(finding, redact_paths(world, key), echoes)
-
-
 def _draft(found: _Found) -> Receipt:
     session, call, key = found.session, found.call, found.entry.key if found.entry else ""
     name, redactor = jsontext.storable(call.tool, 128), secrets.redactor(found.world)
     if key in ("", "capabilities/call_tool"):
-        kept = _redacted_as_meant(found.world, name, call.arguments)
+        kept = redacting.as_meant(found.world, name, call.arguments)
     else:
-        kept = redacted(found.world, key, call.arguments)
+        kept = redacting.arguments(found.world, key, call.arguments)
     readable = not found.refusal or not arguments.too_deep(call.arguments)
     return receipts.draft(
         id=ids.new("rcp"),
@@ -287,10 +256,10 @@ async def _rule_on(found: _Found, job: Job) -> Draft:
     try:
         evidence = await python.precheck(job) if manifest.binding["kind"] == "python" else None
     except Failure as failure:
-        return Draft(receipt, session, refusal=Refusal(failure.code, redacted_finding(job, str(failure))))
+        return Draft(receipt, session, refusal=Refusal(failure.code, redacting.finding(job, str(failure))))
     if ruling.asks:
         waived = [rule.name for rule in ruling.asks if rule not in asks]
-        evidence = redacted_finding(job, evidence)
+        evidence = redacting.finding(job, evidence)
         receipt.approval = {"needs": [rule.need for rule in asks], "votes": [], "waived": waived, "evidence": evidence}
     if asks:
         receipt.state, receipt.created_at = "held", timezone.now()  # The wait starts after the rules and the precheck.

@@ -1,6 +1,6 @@
 """An approver's edit of a held call's arguments."""
 
-from tooling import gateway, runtime, secrets, vault
+from tooling import gateway, redacting, runtime, secrets, vault
 from tooling.approvals import moves
 from tooling.bindings import python
 from tooling.bindings.job import Job
@@ -41,7 +41,7 @@ def check(job: Job, edited: Json, person: Person, note: str) -> Json | None:
 
 
 def record(receipt: Receipt, job: Job, edit: Json, rule: Rule, needs: list[Json]) -> Receipt:
-    version, after = receipt.version + 1, gateway.redacted(job.world, receipt.tool_key, job.arguments)
+    version, after = receipt.version + 1, redacting.arguments(job.world, receipt.tool_key, job.arguments)
     return moves.move(
         receipt,
         "held",

@@ -11,7 +11,19 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from tooling import Pending, ToolContext, ToolError, answers, approvals, gateway, runtime, sessions, tool, worlds
+from tooling import (
+    Pending,
+    ToolContext,
+    ToolError,
+    answers,
+    approvals,
+    gateway,
+    redacting,
+    runtime,
+    sessions,
+    tool,
+    worlds,
+)
 from tooling.core import limits, redaction
 from tooling.core.arguments import too_deep
 from tooling.core.errors import Conflict, Unavailable
@@ -126,8 +138,8 @@ def _masked(world: World, tool_key: str, paused: Paused, result: Json) -> set[st
     """What the ledger masks of an inner call. The script has the true values, and may print or return them."""
     _, given = _target(paused.tool, paused.arguments)
     readable = isinstance(given, dict) and not too_deep(given)
-    echoes = redaction.masked_values(given, gateway.redacted(world, tool_key, given)) if readable else ()
-    return {*echoes, *redaction.masked_in(result, gateway.redact_paths(world, tool_key))}
+    echoes = redaction.masked_values(given, redacting.arguments(world, tool_key, given)) if readable else ()
+    return {*echoes, *redaction.masked_in(result, redacting.paths(world, tool_key))}
 
 
 def _wind_up(script: str) -> str:
