@@ -12,7 +12,19 @@ from typing import Any, NamedTuple
 from django.conf import settings
 from django.utils import timezone
 
-from tooling import catalogs, dispatch, logged, permission, redacting, runtime, secrets, sessions, upstreams, vault, worlds
+from tooling import (
+    catalogs,
+    dispatch,
+    logged,
+    permission,
+    redacting,
+    runtime,
+    secrets,
+    sessions,
+    upstreams,
+    vault,
+    worlds,
+)
 from tooling.bindings import python
 from tooling.bindings.job import Job
 from tooling.caches import Cache
@@ -20,7 +32,6 @@ from tooling.core import arguments, ids, jsontext, limits, visibility
 from tooling.core.arguments import Validator
 from tooling.core.catalog import Entry
 from tooling.core.errors import Busy, Conflict, Failure, Problem, Unavailable
-from tooling.core.jsontext import Json
 from tooling.core.world import Manifest, World
 from tooling.ledger import events, receipts, writer
 from tooling.ledger.admission import Draft, Refusal
