@@ -45,6 +45,13 @@ def locked_out(request: HttpRequest, response: HttpResponse, credentials: dict[s
 class _Form(forms.AuthenticationForm):
     error_messages = {"invalid_login": "The name or the password is wrong, or the user is deactivated."}
 
+    def clean_username(self) -> str:
+        """Django's form takes a name of any length, and django-axes would store it in a column of 255 characters."""
+        name: str = self.cleaned_data["username"]
+        if len(name) > 255:
+            raise self.get_invalid_login_error()
+        return name
+
 
 class _Login(views.LoginView):
     template_name, form_class = "login.html", _Form

@@ -77,6 +77,8 @@ def test_a_home_moves_to_postgresql_and_is_dumped_and_restored_there(tmp_path, p
     with ledgers.new_server(tmp_path, env=SQLITE) as server:
         ids = ledgers.history(server)
         receipts = server.get("/receipts")
+        with server.console() as console:  # SQLite would store a name that PostgreSQL's column cannot take.
+            assert "is wrong" in console.post("/login", data={"username": "x" * 300, "password": "wrong"}).text
         assert "Stop it first" in refusal(server, "copy-to", url)
         server.stop()
         server.run("database", "copy-to", url)
