@@ -85,6 +85,15 @@ def put_back(backup: Path) -> None:
         raise Problem(f"{backup} is not a whole backup of Toolcrib: {error}.") from None
 
 
+def must_be_put_back() -> None:
+    """Call this before migrating, after which an empty database would pass for a restored one."""
+    if connection.vendor == "sqlite":
+        if not Path(connection.settings_dict["NAME"]).exists():
+            raise Problem("This home has no database. Name the backup to restore.")
+    elif Installation._meta.db_table not in connection.introspection.table_names():
+        raise Problem("This database holds no backup of Toolcrib. Run pg_restore first.")
+
+
 def _must_be_stopped() -> None:
     processes.bury_the_dead()
     if Process.objects.exists():

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ParamSpec
 
@@ -43,19 +43,26 @@ def migrate() -> None:
         connection.close()
 
 
+@contextlib.contextmanager
+def reporting_refusals() -> Iterator[None]:
+    """Turn a refusal into a message and a non-zero exit."""
+    try:
+        yield
+    except Problem as problem:
+        raise click.ClickException(str(problem)) from None
+    except db.DatabaseError as error:
+        raise click.ClickException(f"The database cannot be used: {error}") from None
+
+
 def at_home(command: Callable[P, None]) -> Callable[P, None]:
-    """Migrate first, and turn a refusal into a message and a non-zero exit."""
+    """Migrate first, and seal afterwards."""
 
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        try:
+        with reporting_refusals():
             migrate()
             command(*args, **kwargs)
             with contextlib.suppress(db.Error):  # The command is done, whatever becomes of this.
                 sealing.seal()  # There may be no server to do it.
-        except Problem as problem:
-            raise click.ClickException(str(problem)) from None
-        except db.DatabaseError as error:
-            raise click.ClickException(f"The database cannot be used: {error}") from None
 
     return run

@@ -43,6 +43,7 @@ def test_a_backup_of_a_live_server_restores_and_repeats_no_write(tmp_path):
         server.stop()
 
         restored = ledgers.on_home(server, tmp_path / "restored")
+        assert "Name the backup" in refusal(restored, "restore")
         assert "another secret key" in refusal(restored, "restore", backup)
         shutil.copy(server.home / "secret.key", restored.home)
         (tmp_path / "half").write_bytes(backup.read_bytes()[:50_000])
@@ -95,8 +96,12 @@ def test_a_home_moves_to_postgresql_and_is_dumped_and_restored_there(tmp_path, p
             assert "9 receipts and 1 session" in moved.run("ledger", "prune", "--before", "2099-01-01").stdout
             subprocess.run([services.program("pg_dump"), "--format=custom", "-f", dump, url], check=True)
 
-        restored = ledgers.on_home(server, server.home, TOOLCRIB_DATABASE_URL=(url := postgres.new_database()))
-        subprocess.run([services.program("pg_restore"), "-d", url, dump], check=True)
+        execute(moved, "CREATE ROLE heir LOGIN", "CREATE DATABASE heir OWNER heir")  # not the dump's own role
+        url = f"postgres://heir@127.0.0.1:{postgres.port}/heir"
+        restored = ledgers.on_home(server, server.home, TOOLCRIB_DATABASE_URL=url)
+        assert "Run pg_restore first" in refusal(restored, "restore")
+        flags = ["--single-transaction", "--no-owner", "--no-privileges"]
+        subprocess.run([services.program("pg_restore"), *flags, "-d", url, dump], check=True)
         execute(restored, "UPDATE tooling_process SET seen_at = seen_at - INTERVAL '1 minute'")  # as a dump ages
         assert "The ledger is intact" in restored.run("database", "restore").stdout
 

@@ -5,11 +5,10 @@ import djclick as click
 from django.conf import settings
 from tqdm import tqdm
 
-from console.management.home import at_home
+from console.management.home import at_home, reporting_refusals
 from console.management.verifying import verify_database
 from tooling import databases
 from tooling.configuration import COMMAND_LINE
-from tooling.core.errors import Problem
 
 
 @click.group()
@@ -39,11 +38,11 @@ def restore(file: Path | None) -> None:
     Calls that were waiting are cancelled, since they may have run after the backup was made, and the ledger is
     verified. After pg_restore, run this without FILE.
     """
-    try:
+    with reporting_refusals():
         if file:
             databases.put_back(file)
-    except Problem as problem:
-        raise click.ClickException(str(problem)) from None
+        else:
+            databases.must_be_put_back()
     _resume()
 
 
