@@ -16,7 +16,8 @@ x-toolcrib: &toolcrib
     TOOLCRIB_DATABASE_URL: postgres://toolcrib@postgres/toolcrib
     TOOLCRIB_BROKER_URL: redis://redis/0
     PGPASSWORD: &password ${POSTGRES_PASSWORD:?a password for the database}
-    FORWARDED_ALLOW_IPS: "*"  # The port is published on loopback alone, for the proxy.
+    # The port is published on loopback alone, for the proxy, which must replace X-Forwarded-For and not add to it.
+    FORWARDED_ALLOW_IPS: "*"
   volumes:
     - home:/var/lib/toolcrib
     - ./toolcrib.toml:/etc/toolcrib/toolcrib.toml:ro
