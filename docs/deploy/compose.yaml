@@ -3,6 +3,9 @@
 # Put a toolcrib.toml beside it, and set the three variables below in a file .env there. Then:
 #
 #   docker compose up -d && docker compose logs web    # the first run prints a login
+#   docker compose exec web toolcrib agent key NAME
+#
+# That .env does not reach the containers. Name each variable that toolcrib.toml uses under `environment` too.
 
 x-toolcrib: &toolcrib
   build: {context: ../.., dockerfile: docs/deploy/Dockerfile}
