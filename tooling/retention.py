@@ -20,7 +20,6 @@ from tooling.models import Catalog, Connection, Delivery, Receipt, Revision, Ses
 log = logging.getLogger(__name__)
 BATCH = 100
 VACUUM_PAGES = 2000
-_UNSETTLED = (*lifecycle.OPEN, "unknown")
 
 _reached = 0.0  # the cut-off of the last prune that the setting made here
 
@@ -51,12 +50,12 @@ def prune_by_setting() -> None:
 
 
 def _receipts(before: datetime) -> QuerySet[Receipt]:
-    unsettled = Receipt.objects.filter(state__in=_UNSETTLED)
+    unsettled = Receipt.objects.filter(state__in=lifecycle.UNSETTLED)
     resendable = Q(caller__isnull=False, idempotency_key=None, finished_at__gt=timezone.now() - admission.RESEND_WINDOW)
     # A script and its inner calls stay together while any of them is unsettled.
     scripts = Q(parent__in=unsettled.values("id")) | Q(id__in=unsettled.exclude(parent=None).values("parent"))
     old = Receipt.objects.filter(id__lt=ids.floor("rcp", before), finished_at__lt=before)
-    return old.exclude(Q(state__in=_UNSETTLED) | resendable | scripts)
+    return old.exclude(Q(state__in=lifecycle.UNSETTLED) | resendable | scripts)
 
 
 def _sessions(before: datetime) -> QuerySet[Session]:

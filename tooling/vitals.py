@@ -22,7 +22,6 @@ from tooling.telemetry import metrics, spans, tallies
 from tooling.telemetry.metrics import VALUE, Labels, Metric
 
 log = logging.getLogger(__name__)
-UNSETTLED = (*lifecycle.OPEN, "unknown")
 IN_USE = timedelta(hours=1)
 DRIFT_PATIENCE = 0.05  # seconds that a scrape waits for a new count, before it takes the last one
 
@@ -50,7 +49,7 @@ def read() -> dict[Metric, dict[Labels, dict[int, float]]]:
 
 def _gauges() -> dict[Metric, dict[Labels, float]]:
     world, now = worlds.latest(), timezone.now()
-    by_state = {(state,): Receipt.objects.filter(state=state) for state in UNSETTLED}
+    by_state = {(state,): Receipt.objects.filter(state=state) for state in lifecycle.UNSETTLED}
     firsts = {key: rows.order_by("id").values_list("created_at", flat=True).first() for key, rows in by_state.items()}
     # Failing checks come first, in case there are more than the metric has room for.
     verdicts = sorted(world.verdicts.items(), key=lambda item: item[1].ok)[: metrics.check_passing.most]

@@ -19,7 +19,7 @@ async def session_status(ctx: ToolContext) -> Json:
     def status() -> Json:
         session = sessions.load(ctx.session_id)
         catalog = catalogs.load(session.catalog_id)
-        unsettled = session.receipts.filter(state__in=(*lifecycle.OPEN, "unknown")).exclude(id=ctx.receipt_id)
+        unsettled = session.receipts.filter(state__in=lifecycle.UNSETTLED).exclude(id=ctx.receipt_id)
         return {
             "session": session.id,
             "agent": session.agent,

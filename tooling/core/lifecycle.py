@@ -1,6 +1,7 @@
 """The states of a receipt, and the moves between them."""
 
 OPEN = ("held", "queued", "running")
+UNSETTLED = (*OPEN, "unknown")  # may still move
 STATES = (*OPEN, "succeeded", "failed", "unknown", "refused", "denied", "expired", "cancelled")
 
 # A receipt starts as refused, held, queued or, when it is claimed in the commit that accepts it, running.

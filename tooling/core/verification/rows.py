@@ -83,7 +83,7 @@ class Rows:
     def name_missing(self, *, at_end: bool = False) -> None:
         """Before the end, a call that could still move may yet be met."""
         for id, move in list(self._moves.items()):
-            if at_end or move.state not in (*lifecycle.OPEN, "unknown"):
+            if at_end or move.state not in lifecycle.UNSETTLED:
                 self._fault(f"Receipt {id}: deleted. Event {self._moves.pop(id).event} records it.")
         for (session, number), event in self._revisions.items():
             self._fault(f"Revision {number} of {session}: deleted, or its catalog was. Event {event['id']} records it.")
