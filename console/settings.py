@@ -35,6 +35,7 @@ PUBLIC_URL = env.public_url or env.listen_url
 BROKER_URL = env.broker_url
 NAME_LENGTH = env.name_length
 MAX_CALLS = env.max_calls
+MAX_SHARE = max(MAX_CALLS // 2, 1)  # of those, for one agent, upstream or hanging function
 SANDBOX_SECONDS, SANDBOX_MEGABYTES = env.sandbox_seconds, env.sandbox_megabytes
 RETENTION_DAYS = env.retention_days
 TRACE_URL = env.trace_url

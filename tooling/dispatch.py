@@ -228,7 +228,7 @@ def _shares(agent: str, tool_key: str) -> tuple[str, str]:
 
 def has_room(agent: str, tool_key: str) -> bool:
     """Past its limits a process leaves a waiting receipt in the database, for the sweep to offer again."""
-    most = max(settings.MAX_CALLS // 2, 1)
+    most = settings.MAX_SHARE
     return _resumed[""] < settings.MAX_CALLS and all(_resumed[share] < most for share in _shares(agent, tool_key))
 
 

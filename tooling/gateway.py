@@ -178,8 +178,8 @@ def _slot(found: _Found) -> Iterator[None]:
         if _in_flight[""] >= settings.MAX_CALLS:
             raise Unavailable(f"The gateway is at its limit of {settings.MAX_CALLS} calls at once. Nothing was run.")
         for share in shares:
-            if _in_flight[share] >= (limit := max(settings.MAX_CALLS // 2, 1)):
-                raise Busy(f"The {share} is at its limit of {limit} calls at once. Nothing was run.")
+            if _in_flight[share] >= settings.MAX_SHARE:
+                raise Busy(f"The {share} is at its limit of {settings.MAX_SHARE} calls at once. Nothing was run.")
     for share in ("", *shares):
         _in_flight[share] += 1
     try:

@@ -71,7 +71,7 @@ async def call(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 async def _in_thread(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if list(_abandoned.values()).count(function) >= (most := max(settings.MAX_CALLS // 2, 1)):
+    if list(_abandoned.values()).count(function) >= (most := settings.MAX_SHARE):
         raise NotSent(f"The function was not started, since {most} earlier runs that were given up have not returned.")
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
