@@ -14,6 +14,7 @@ from django.core.handlers.exception import convert_exception_to_response
 from django.http import HttpRequest
 
 from console import auth
+from console.api import hooks
 from console.api.base import problem
 from console.mcp import endpoint
 from console.server import backpressure, health, lifespan, page_threads
@@ -60,7 +61,7 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
         else:
             await _through_django(exchange, receive, send)
     except RequestError as error:
-        await exchange.refuse(error)
+        await hooks.refuse(exchange, error)
     except HungUp:
         pass
     finally:

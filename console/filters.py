@@ -35,7 +35,18 @@ StrippedText = Annotated[Text, _Stripped]
 Moment = Annotated[datetime, _Stripped, AfterValidator(_aware)]
 Cursor = Annotated[str, Field(pattern=rf"^({ids.ID.pattern})?$")]
 StateFilter = Literal[
-    "held", "queued", "running", "succeeded", "failed", "unknown", "refused", "denied", "expired", "cancelled", ""
+    "held",
+    "queued",
+    "running",
+    "succeeded",
+    "failed",
+    "unknown",
+    "refused",
+    "denied",
+    "expired",
+    "cancelled",
+    "unreported",
+    "",
 ]
 
 

@@ -20,6 +20,7 @@ from console.api import (
     events,
     grants,
     groups,
+    hooks,
     keys,
     notifications,
     operations,
@@ -62,6 +63,7 @@ api.add_router("/sessions", sessions.router, tags=["sessions"])
 api.add_router("/sessions", session_history.router, tags=["sessions"])
 api.add_router("/sessions", grants.router, tags=["sessions"])
 api.add_router("/receipts", receipts.router, tags=["receipts"])
+api.add_router("/hooks", hooks.router, tags=["hooks"])
 api.add_router("/config", config.router, tags=["configuration"])
 api.add_router("/me/connections", connections.router, tags=["connections"])
 api.add_router("/events", events.router, tags=["events"])

@@ -19,12 +19,16 @@ def receipt_meta(receipt: Receipt) -> Json:
     return {"toolcrib/receipt": {"id": receipt.id, "state": receipt.state}}
 
 
-def client_call_id(request: Request) -> str | None:
+def model_call_id(request: Request) -> str | None:
     """Return the id that Claude Code or Codex gives the model's call, if the request has one."""
     found = request.meta.get("claudecode/toolUseId") or request.meta.get("callId")
-    if not isinstance(found, str) or not SHORTEST_CALL_ID <= len(found) <= limits.LABEL_CHARACTERS:
-        return None
-    return jsontext.storable(found)
+    return jsontext.storable(found) if isinstance(found, str) and len(found) <= limits.LABEL_CHARACTERS else None
+
+
+def client_call_id(request: Request) -> str | None:
+    """Return the model's id for the call, if it is one by which a re-send can be told."""
+    found = model_call_id(request)
+    return found if found and len(found) >= SHORTEST_CALL_ID else None
 
 
 def _with_json_text(content: list[Json], structured: object) -> list[Json]:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import time
 
+from django.db.models import Q
 from mcp.shared import inbound
 from mcp_types import URL_ELICITATION_REQUIRED
 
@@ -21,6 +22,7 @@ from tooling.core.config_schema import AgentSpec
 from tooling.core.errors import Conflict
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
+from tooling.hooks import mcp_calls
 from tooling.ledger import answer_tracking
 from tooling.models import Receipt, Session
 from tooling.models.ledger import UNDELIVERED, Via
@@ -76,7 +78,7 @@ async def _submit_or_resume(
 ) -> tuple[Accepted, int, bool]:
     """Return the request's call, its count of retries, and whether the client was just asked to connect."""
     if not (state := listener.resume()):
-        return await _submit(session, await _read_call(request, session, listener.caller)), 0, False
+        return await _submit(request, session, await _read_call(request, session, listener.caller)), 0, False
     receipt_id, retries, is_await = state
     earlier = Accepted(await concurrency.run_db(approvals.find, receipt_id), is_duplicate=True, is_await=is_await)
     if retries != connection_prompt.ASKED:
@@ -86,7 +88,7 @@ async def _submit_or_resume(
     call = await _read_call(request, session, listener.caller)
     if earlier.receipt.client_call_id:  # With the same id, it would be taken for a re-send of the refused call.
         call = dataclasses.replace(call, client_call_id=None)
-    return await _submit(session, call), 1, True
+    return await _submit(request, session, call), 1, True
 
 
 async def _read_call(request: Request, session: Session, caller: ClientInfo) -> Call:
@@ -113,7 +115,11 @@ async def _read_call(request: Request, session: Session, caller: ClientInfo) -> 
     )
 
 
-async def _submit(session: Session, call: Call) -> Accepted:
+async def _submit(request: Request, session: Session, call: Call) -> Accepted:
+    """Start the call, in its coding agent's conversation if a hook has tied it to one."""
+    codex_session = request.meta.get("sessionId")
+    ids = tool_results.model_call_id(request), codex_session if isinstance(codex_session, str) else None
+    session = await mcp_calls.session_for(request.who.credential, session, call.tool, call.arguments, *ids)
     try:
         return await asyncio.shield(gateway.submit(session, call))
     except Conflict as conflict:
@@ -170,8 +176,9 @@ async def _abandon(receipt: Receipt, *, cancel: bool) -> None:
 async def cancelled(request: Request) -> None:
     """Handle a handshake client's `notifications/cancelled`, which may reach another process than the call did."""
     session, request_id = await request.session(), jsontext.storable(str(request.params.get("requestId")))
+    is_own = Q(session=session) | Q(session__conversation__listing_session_id=session.id)
     waiting = Receipt.objects.filter(
-        state__in=receipt_states.OPEN, session=session, via=Via.MCP, call_id=request_id, parent=None
+        is_own, state__in=receipt_states.OPEN, via=Via.MCP, call_id=request_id, parent=None
     )
     if receipt := await concurrency.run_db(waiting.exclude(caller=UNDELIVERED).order_by("id").last):
         await _abandon(receipt, cancel=True)

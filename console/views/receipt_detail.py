@@ -19,7 +19,6 @@ from console.views.base import PageRequest, page, redirect_back
 from console.views.inbox import request_context
 from tooling import approvals
 from tooling.accounts import ownership
-from tooling.core import receipt_states
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
 from tooling.core.roles import Right
@@ -153,7 +152,7 @@ def show(request: PageRequest, id: str) -> HttpResponse:
         "approved": any(event.kind == "call.approved" for event in events),
         "rule": _rule_at_the_time(receipt) if receipt.rule else None,
         "inner": filters.brief(Receipt.objects.filter(parent=id).order_by("id"))[:100],
-        "cancellable": receipt_states.may_transition(receipt.state, State.CANCELLED, receipt.effect),
+        "cancellable": receipt.can_be_cancelled,
         "trace_url": receipt.trace_id and settings.TRACE_URL.replace("{trace_id}", receipt.trace_id),
     }
     template = "receipts/receipt.html" if Right.READ in request.user.rights else "me/receipt.html"

@@ -48,10 +48,10 @@ def test_no_allow_lifts_what_always_asks():
 
 def test_only_an_approval_that_every_call_needs_is_certain():
     always, sometimes = rule("always", "ask"), rule("sometimes", "ask", when="args.n > 1")
-    assert rules.certain_asks([always, sometimes, rule("all", "allow")], "read", AgentSpec()) == [always]
-    assert rules.certain_asks([sometimes], "read", AgentSpec()) == []
-    assert rules.certain_asks([sometimes], "write", AgentSpec()) == [rules.DEFAULT_ASK]
-    assert rules.certain_asks([rule("small", "allow", when="args.n < 1")], "write", AgentSpec()) == []
+    assert rules.certain_asks([always, sometimes, rule("all", "allow")], False, AgentSpec()) == [always]
+    assert rules.certain_asks([sometimes], False, AgentSpec()) == []
+    assert rules.certain_asks([sometimes], True, AgentSpec()) == [rules.DEFAULT_ASK]
+    assert rules.certain_asks([rule("small", "allow", when="args.n < 1")], True, AgentSpec()) == []
 
 
 def test_an_approval_is_unreachable_without_enough_of_the_right_people():

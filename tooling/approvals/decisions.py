@@ -3,6 +3,7 @@
 import functools
 import glob
 import re
+from datetime import timedelta
 
 from django.db import transaction
 from django.utils import timezone
@@ -22,8 +23,11 @@ from tooling.core.rules import Need
 from tooling.core.snapshot import Manifest
 from tooling.ledger import events, receipts
 from tooling.models import Grant, Person, Receipt
+from tooling.models.ledger import Via
 from tooling.runtime import concurrency, task_queue
 from tooling.upstreams.drivers import Attempt
+
+HOOK_APPROVAL_LIFE = timedelta(minutes=15)
 
 
 def approve(
@@ -85,7 +89,10 @@ def _vote(receipt: Receipt, needs: list[Need], person: Person, note: str) -> Rec
         Vote(by=person.username, groups=eligibility.voting_groups(person), note=note, at=timezone.now().isoformat())
     )
     is_approved = not rules.unmet(needs, {vote["by"]: vote["groups"] for vote in votes})
-    if is_approved:
+    due_at = timezone.now() if is_approved else receipt.due_at
+    if is_approved and receipt.via == Via.HOOK:  # Its hook starts it, or else the hook of its retry.
+        due_at = timezone.now() + HOOK_APPROVAL_LIFE
+    elif is_approved:
         transaction.on_commit(functools.partial(task_queue.enqueue, task_queue.Task.RUN_CALL, receipt.id))
     return locking.transition(
         receipt,
@@ -95,7 +102,7 @@ def _vote(receipt: Receipt, needs: list[Need], person: Person, note: str) -> Rec
         data={"note": note, "version": receipt.version},
         approval=receipt.approval | {"needs": needs, "votes": votes},
         approver=person.username,
-        due_at=timezone.now() if is_approved else receipt.due_at,
+        due_at=due_at,
     )
 
 

@@ -41,6 +41,8 @@ def check(original: Attempt, edited: Json, person: Person, note: str) -> Checked
         return None
     if visibility.always_asks(original.manifest):
         raise RequestError("A dynamic tool is approved as its agent wrote it. Deny it with a note instead.")
+    if original.manifest.is_hook:
+        raise RequestError("The application runs its own tool as its agent wrote it. Deny it with a note instead.")
     if refusal := resolution.check_arguments(original.manifest, arguments):
         _, _, problems = refusal.message.partition("\n")
         raise RequestError(f"The edit does not fit the tool's schema:\n{problems}")

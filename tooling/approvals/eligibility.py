@@ -99,7 +99,7 @@ def choices(receipt: Receipt, person: Person) -> set[str]:
     offered = {
         "deny": True,
         "approve": not voted,
-        "edit": not always_asks,
+        "edit": not (always_asks or manifest.is_hook),
         "session": not voted and may_waive(needs, manifest, person),
         "always": Right.ADMINISTER in person.rights and asked_by_default and not always_asks,
     }

@@ -17,6 +17,7 @@ from tooling.core.receipt_states import State
 from tooling.core.roles import Right
 from tooling.ledger import receipts
 from tooling.models import Person, Receipt, Session
+from tooling.models.ledger import Via
 from tooling.runtime import concurrency
 from tooling.upstreams import drivers
 
@@ -26,7 +27,9 @@ def cancel(receipt_id: str, actor: str = "", why: str = "Its caller cancelled th
     with locking.locked(receipt_id) as receipt:
         if not receipt.is_open:
             raise Conflict(f"This call is already {receipt.state}.")
-        if not receipt_states.may_transition(receipt.state, State.CANCELLED, receipt.effect):
+        if receipt.via == Via.HOOK and not receipt.can_be_cancelled:
+            raise Conflict("The application runs this call itself, so the gateway cannot stop it.")
+        if not receipt.can_be_cancelled:
             raise Conflict("This write has been sent. It is left to finish, so that its outcome is known.")
         for inner_id, state in Receipt.objects.filter(parent=receipt_id).values_list("id", "state"):
             if state in receipt_states.WAITING:

@@ -16,7 +16,7 @@ from tooling.core.jsontext import Json
 from tooling.core.receipt_states import Effect, State
 from tooling.ledger import admission, answer_tracking, receipts
 from tooling.ledger.admission import AdmissionRequest
-from tooling.models import Receipt
+from tooling.models import Receipt, Session
 from tooling.runtime import concurrency, encryption, group_commit, secret_values
 from tooling.telemetry import spans
 from tooling.upstreams import connections, drivers, personal
@@ -30,16 +30,13 @@ async def authorize_new_call(resolved: ResolvedCall) -> tuple[AdmissionRequest, 
     session = resolved.session
     secret_values.open_scope(resolved.call.secrets)
     connection = await _find_connection(resolved)  # This comes first, so that the receipt masks the person's secrets.
-    receipt = _build_receipt(resolved)
+    receipt = build_receipt(resolved)
     log_context.working_on(receipt, {} if resolved.refusal else resolved.call.arguments)
     if resolved.refusal or resolved.manifest is None:
         return AdmissionRequest(receipt, session, refusal=resolved.refusal), None
 
     attempt = Attempt(receipt, resolved.manifest, resolved.call.arguments, resolved.snapshot)
-    with spans.rules() as span:
-        decision = await authorization.decide(attempt)
-        if decision.ruling:
-            spans.ruled(span, decision.ruling)
+    decision = await decide_with_span(attempt)
     if not decision.refusal and (refusal := _check_connection(attempt, connection, decision)):
         decision = decision._replace(refusal=refusal)
     evidence = None
@@ -55,19 +52,33 @@ async def authorize_new_call(resolved: ResolvedCall) -> tuple[AdmissionRequest, 
             if not authorization.is_recent(attempt):  # The precheck was slow.
                 decision = await authorization.decide_again(attempt) or decision
 
-    if decision.ruling:
-        receipt.rule = decision.ruling.rule.name
-        receipt.rule_version = decision.ruling.rule.version
+    record_decision(attempt, decision, evidence)
     if decision.refusal:
         return AdmissionRequest(receipt, session, refusal=decision.refusal), None
-    await _set_first_state(attempt, decision, evidence)
+    if decision.outcome == Outcome.ASK:
+        answer_tracking.start(receipt)
+    else:
+        await _assign_to_process(attempt)
+    return admission_request(attempt, session, decision), attempt
+
+
+async def decide_with_span(attempt: Attempt) -> Decision:
+    with spans.rules() as span:
+        decision = await authorization.decide(attempt)
+        if decision.ruling:
+            spans.ruled(span, decision.ruling)
+    return decision
+
+
+def admission_request(attempt: Attempt, session: Session, decision: Decision) -> AdmissionRequest:
+    """Return what to commit for a call that was not refused."""
     return AdmissionRequest(
-        receipt,
+        attempt.receipt,
         session,
-        encryption.encrypt_json(attempt.arguments, receipt.id),
+        encryption.encrypt_json(attempt.arguments, attempt.receipt.id),
         rates=decision.rates,
         unknown_blocks=attempt.snapshot.agents[session.agent].on_unknown == "block",
-    ), attempt
+    )
 
 
 async def _find_connection(resolved: ResolvedCall) -> personal.Found | AttemptError | None:
@@ -90,8 +101,8 @@ def _check_connection(
     return Refusal(found.code, str(found)) if isinstance(found, AttemptError) else None
 
 
-def _build_receipt(resolved: ResolvedCall) -> Receipt:
-    """Return the unsaved receipt of a refused call. `_set_first_state` changes it for one that is not refused."""
+def build_receipt(resolved: ResolvedCall) -> Receipt:
+    """Return the unsaved receipt of a refused call. `record_decision` changes it for one that is not refused."""
     session = resolved.session
     call = resolved.call
     manifest = resolved.manifest
@@ -128,9 +139,14 @@ def _build_receipt(resolved: ResolvedCall) -> Receipt:
     )
 
 
-async def _set_first_state(attempt: Attempt, decision: Decision, evidence: Json | None) -> None:
-    """Make the unsaved receipt held, queued for the process that owns its connection, or running here."""
+def record_decision(attempt: Attempt, decision: Decision, evidence: Json | None) -> None:
+    """Put the deciding rule on the unsaved receipt and, unless the call is refused, its approvals and any wait."""
     receipt = attempt.receipt
+    if decision.ruling:
+        receipt.rule = decision.ruling.rule.name
+        receipt.rule_version = decision.ruling.rule.version
+    if decision.refusal:
+        return
     if decision.asks or decision.waived:
         receipt.approval = Approval(
             needs=decision.needs,
@@ -139,11 +155,14 @@ async def _set_first_state(attempt: Attempt, decision: Decision, evidence: Json 
             evidence=redacted_copies.finding(attempt, evidence),
         )
     if decision.outcome == Outcome.ASK:
-        answer_tracking.start(receipt)
         receipt.state = State.HELD
         receipt.created_at = timezone.now()  # The wait starts after the rules and the precheck.
         receipt.due_at = receipt.created_at + timedelta(seconds=decision.expires)
-        return
+
+
+async def _assign_to_process(attempt: Attempt) -> None:
+    """Make the unsaved receipt running here, or queued for the process that owns its connection."""
+    receipt = attempt.receipt
     owner_process = await connections.owner_process(attempt.snapshot, receipt.upstream, receipt.session_id)
     if owner_process == concurrency.PROCESS:
         vars(receipt).update(execution.claim_changes(attempt), state=State.RUNNING)

@@ -16,6 +16,7 @@ from tooling.core.python_tools import Pending
 from tooling.core.receipt_states import State
 from tooling.ledger import admission, receipts
 from tooling.models import Receipt
+from tooling.models.ledger import Via
 from tooling.runtime import concurrency, group_commit, leases, secret_values
 from tooling.runtime.quota import Quota
 from tooling.telemetry import spans
@@ -57,7 +58,7 @@ async def resume(receipt_id: str, via: str = "database") -> None:
 def _load(receipt_id: str) -> Attempt | None:
     due = Receipt.objects.filter(id=receipt_id, due_at__lte=timezone.now() + TIMER_SLACK)
     receipt = due.first()
-    if receipt is None or receipt.owner not in (None, concurrency.PROCESS):
+    if receipt is None or receipt.via == Via.HOOK or receipt.owner not in (None, concurrency.PROCESS):
         return None
     if receipt.state != (State.RUNNING if receipt.parked else State.QUEUED):
         return None

@@ -70,10 +70,10 @@ async def _look_up(session: Session, call: Call, *, fresh: bool = False) -> Reso
         return await _look_up(await sessions.get(session.id, fresh=True), call, fresh=True)
 
     resolved = ResolvedCall(snapshot, session, call)
-    if entry is None or entry.reason.code == "not_granted":
-        # To the agent, a tool that was never granted looks like one that does not exist.
+    if entry is None or entry.reason.code == "not_granted" or (frozen and frozen.is_hook):
+        # To the agent, a tool that was never granted, or that only hooks reach, looks like one that does not exist.
         message = "This session has no tool of that name. Use a name from its tool list."
-        resolved.refusal = Refusal("unknown_tool", message, data={"reason": "not_granted"} if entry else None)
+        resolved.refusal = Refusal("unknown_tool", message, data={"reason": entry.reason.code} if entry else None)
         return resolved
     resolved.tool_key = entry.key
     resolved.manifest = frozen

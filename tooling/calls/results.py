@@ -14,6 +14,7 @@ from tooling.core.python_tools import text_result
 from tooling.core.receipt_states import State
 from tooling.ledger import answer_tracking, receipts
 from tooling.models import Receipt, Session
+from tooling.models.ledger import Via
 from tooling.runtime import concurrency, waiters
 from tooling.upstreams.connections import NOTE
 
@@ -103,6 +104,9 @@ async def for_model(receipt: Receipt, *, is_await: bool = False) -> Json:
     """Return the MCP tool result for a receipt in any state: the tool's own, or what happened and what to do."""
     if result := await unredacted_result(receipt):
         return result
+    if receipt.via == Via.HOOK:
+        text = f"This is a call to one of the application's own tools, and it is {receipt.state}."
+        return text_result(f"{text} {receipt.error_message}".strip())
     if receipt.is_open:
         text = (
             f"This call has not finished. {progress_text(receipt)} . Do not make it again. "

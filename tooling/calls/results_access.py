@@ -3,16 +3,17 @@
 from tooling import sessions
 from tooling.core.errors import NotFound
 from tooling.ledger import receipts
-from tooling.models import Receipt, Session
+from tooling.models import Conversation, Receipt, Session
 from tooling.models.sessions import EndCause
 
 WITHDRAWN = "A person ended this call's session, so only people can read its receipts."
 
 
 def find_for_session(receipt_id: str, session: Session) -> Receipt:
-    """Return a receipt of this session, or of an earlier connection of the same client."""
+    """Return a receipt of this session, of an earlier connection of its client, or of a conversation that uses it."""
     receipt = receipts.find(receipt_id)
-    if receipt.session_id != session.id and receipt.resend_scope != session.resend_scope:
+    is_own = receipt.session_id == session.id or receipt.resend_scope == session.resend_scope
+    if not (is_own or Conversation.objects.filter(pk=receipt.session_id, listing_session_id=session.id).exists()):
         raise NotFound("There is no such receipt.")
     check_not_withdrawn(receipt)
     return receipt

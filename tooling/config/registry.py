@@ -126,6 +126,8 @@ def _pin(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> None:
 
 def _is_trusted(snapshot: ConfigSnapshot, row: models.Tool, item: OfferedTool) -> bool:
     """Return whether a new or changed definition is accepted without review."""
+    if snapshot.upstreams[row.upstream].hooks:  # The definitions are the gateway's own.
+        return True
     if snapshot.upstreams[row.upstream].on_change == "accept":
         return not (row.rejection and _equivalent(row.quarantined, item))
     # At a first listing, a quarantined row is from before the upstream was removed and added again.
@@ -253,7 +255,7 @@ def _manifest(snapshot: ConfigSnapshot, row: models.Tool, spec: UpstreamSpec, ro
     annotations = definition.get("annotations")
     marked_read = spec.trust_annotations and isinstance(annotations, dict) and annotations.get("readOnlyHint") is True
     effect = (setting and setting.effect) or accepted.get("effect") or (Effect.READ if marked_read else Effect.WRITE)
-    deadline = (setting and setting.deadline) or accepted.get("deadline") or spec.deadline
+    deadline = (setting and setting.deadline) or accepted.get("deadline") or spec.deadline_seconds
     binding: Binding = {
         "kind": binding_kind(spec),
         "upstream": row.upstream,

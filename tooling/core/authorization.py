@@ -147,7 +147,12 @@ def _evaluate_rules(snapshot: ConfigSnapshot, call: CallFacts, assumed: Mapping[
     default = rules.default_ask(snapshot.agents[call.agent], always_ask=always_ask)
     rulings = [
         rules.evaluate_rules(
-            covering, variables(snapshot, call, session), always_ask=always_ask, default=default, assumed=assumed
+            covering,
+            variables(snapshot, call, session),
+            always_ask=always_ask,
+            writes_ask=visibility.asks_by_default(call.manifest),
+            default=default,
+            assumed=assumed,
         )
         for session in sessions
     ]

@@ -16,7 +16,7 @@ def _one_of(*keys: str) -> Json:
 
 # What the models check in code, and so leave out of their own schemas. `apply` checks more than this.
 _CONSTRAINTS: dict[str, Json] = {
-    "upstreams": _one_of("url", "command", "module"),
+    "upstreams": _one_of("url", "command", "module", "hooks"),
     "checks": _one_of("env", "file", "http", "tcp", "command", "python"),
     "rules": {"anyOf": [{"required": ["action"]}, {"required": ["rate"]}]},
     "rules.rate": {"pattern": rf"^[1-9][0-9]{{0,8}}/({'|'.join(PERIODS)})$"},

@@ -16,6 +16,7 @@ Seconds = Annotated[float, Field(gt=0, le=limits.DEADLINE_SECONDS)]
 
 BUILTIN_GROUPS = ("capabilities", "session", "workspace", "dynamic", "code")
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
+HOOK_DEADLINE_SECONDS = 900
 PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 # ${VAR} and ${VAR:-default} read the host; ${secret:NAME} reads a secret that is stored encrypted.
 # ${person:NAME} reads a secret that the session's person gave for this upstream.
@@ -83,7 +84,7 @@ class OAuthSpec(Spec):
 
 
 class UpstreamSpec(Spec):
-    """`[upstreams.NAME]`: an MCP server or a Python module that offers tools."""
+    """`[upstreams.NAME]`: an MCP server or a Python module that offers tools, or coding agents' hooks."""
 
     url: WebAddress | None = None
     headers: dict[str, str] = {}
@@ -96,6 +97,10 @@ class UpstreamSpec(Spec):
     env: dict[str, str] = {}
     cwd: str | None = None
     module: str | None = None
+    hooks: bool = False
+    keep_results: bool = False
+    keep_prompts: bool = False
+    on_outage: Literal["deny", "allow"] = "deny"
     protocol: Literal["auto", "handshake"] = "auto"
     enabled: bool = True
     trust_annotations: bool = False
@@ -114,7 +119,10 @@ class UpstreamSpec(Spec):
 
     @model_validator(mode="after")
     def _one_route(self) -> Self:
-        self._one_of("url", "command", "module")
+        self._one_of("url", "command", "module", "hooks")
+        for key in ("keep_results", "keep_prompts", "on_outage"):
+            if getattr(self, key) not in (False, "deny") and not self.hooks:
+                raise ValueError(f"{key} goes with hooks = true; remove it")
         for route, keys in (("url", ("headers", "oauth")), ("command", ("args", "env", "cwd"))):
             for key in keys:
                 if getattr(self, key) and not getattr(self, route):
@@ -151,8 +159,13 @@ class UpstreamSpec(Spec):
         return self.start_timeout or (60 if self.command else 0)
 
     @property
+    def deadline_seconds(self) -> float:
+        """The deadline of its calls. An application's report comes only after its own prompt and its tool."""
+        return HOOK_DEADLINE_SECONDS if self.hooks and "deadline" not in self.model_fields_set else self.deadline
+
+    @property
     def host_only(self) -> bool:
-        return not self.url or super().host_only
+        return not (self.url or self.hooks) or super().host_only
 
 
 class ToolSpec(Spec):

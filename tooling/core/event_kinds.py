@@ -5,9 +5,9 @@ from collections.abc import Iterable
 _BY_PREFIX = {
     "call": (
         "held", "queued", "running", "parked", "succeeded", "failed", "unknown", "refused", "denied", "expired",
-        "cancelled", "voted", "approved", "edited", "reconciled", "resent", "awaited", "late_outcome",
+        "cancelled", "voted", "approved", "edited", "reconciled", "resent", "awaited", "late_outcome", "unreported",
     ),
-    "session": ("opened", "revised", "unchanged", "activated", "ended"),
+    "session": ("opened", "revised", "unchanged", "activated", "prompted", "ended"),
     "grant": ("made", "revoked"),
     "resource": ("read", "subscribed", "refused"),
     "prompt": ("read", "refused"),

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from tooling.core import globs, resource_access
 from tooling.core.builtin_tools import BUILTINS
 from tooling.core.config_validation import BadConfiguration, nearest
+from tooling.core.hooks.tools import EFFECTS
 from tooling.core.policy_test_schema import PolicyTestSpec
 from tooling.core.receipt_states import Effect
-from tooling.core.snapshot import ConfigSnapshot, Manifest, Tool
+from tooling.core.snapshot import BindingKind, ConfigSnapshot, Manifest, Tool
 
 DYNAMIC = "dynamic"
 _TYPO_SIMILARITY = 0.8  # as difflib measures it; two swapped letters in six give 0.83
@@ -28,10 +29,12 @@ class TestedTool(NamedTuple):
     left_out_by: str = ""  # "include" or "exclude", if that key of its upstream leaves it out
     rival: str = ""  # another upstream whose tool it might be
     resembles: str = ""  # a name in the configuration of which this one may be a misspelling
+    is_hook: bool = False
 
     def as_tool(self) -> Tool:
         """Return it as a tool that is accepted and has no check of its own."""
-        manifest = Manifest({}, self.effect, 1, {"kind": "", "always_ask": self.always_ask})
+        kind = BindingKind.HOOKS if self.is_hook else ""
+        manifest = Manifest({}, self.effect, 1, {"kind": kind, "always_ask": self.always_ask})
         # A snapshot caches by key, and two tests may give one tool different effects.
         key = f"{self.upstream}/{self.effect}/{self.scope}/{self.full_name}"
         return Tool(key, self.full_name, self.full_name, self.upstream, manifest, scope=self.scope)
@@ -115,8 +118,13 @@ class ToolFinder:
         spec, full_name = self._snapshot.upstreams[upstream], f"{upstream}_{own_name}"
         setting = self._snapshot.settings.get(full_name)
         effect: str
+        if spec.hooks and own_name not in EFFECTS:
+            names = ", ".join(f"{upstream}_{name}" for name in EFFECTS)
+            raise BadConfiguration([f"the upstream {upstream} has no tool {own_name}; use one of {names}"])
         if setting and setting.effect:
             effect, reason = setting.effect, f"[tools.{full_name}] says so"
+        elif spec.hooks:
+            effect, reason = EFFECTS[own_name], "it is a tool of hooks"
         elif not (spec.module or spec.trust_annotations):
             effect = Effect.WRITE
             reason = f"[upstreams.{upstream}] lacks trust_annotations, and no [tools.{full_name}] sets an effect"
@@ -129,7 +137,7 @@ class ToolFinder:
         # The stored tools follow a change of these keys only at the next sync.
         left_out_by = "" if globs.any_match(own_name, spec.include) else "include"
         left_out_by = "exclude" if globs.any_match(own_name, spec.exclude) else left_out_by
-        return TestedTool(upstream, full_name, effect, reason, left_out_by=left_out_by)
+        return TestedTool(upstream, full_name, effect, reason, left_out_by=left_out_by, is_hook=spec.hooks)
 
     @cached_property
     def _named_in_configuration(self) -> dict[str, set[str]]:

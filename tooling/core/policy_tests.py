@@ -158,6 +158,8 @@ def _explain(policy: ConfigSnapshot, call: CallFacts, tool: TestedTool, decision
         why = f"the rule {rule.name} {_VERBS[str(rule.spec.action)]} it"
     elif tool.always_ask:
         why = f"{tool.full_name} always asks"
+    elif tool.is_hook:
+        why = "no rule decides it, and the default leaves a coding agent's own tool to its application"
     else:
         default = "allows" if decision.outcome == "allow" else "asks about"
         why = f"no rule decides it, and the default {default} a tool whose effect is {tool.effect}"

@@ -28,6 +28,10 @@ HIDDEN = {
         "Granted, but not listed until the group {group} is activated. A call by name is judged like any other.",
         "A keyword, a search or a person activates the group.",
     ),
+    "hook": (
+        "It stands for a coding agent's own tool, so it is judged through hooks and is never listed.",
+        "Nothing needs doing.",
+    ),
     "not_delegated": (
         "The parent session did not pass it on.",
         "Open a child with its group, from a parent that has it.",

@@ -14,6 +14,7 @@ class State(StrEnum):
     DENIED = "denied"
     EXPIRED = "expired"
     CANCELLED = "cancelled"
+    UNREPORTED = "unreported"  # An application was free to run its own tool, and never said what came of it.
 
 
 class Effect(StrEnum):
@@ -32,12 +33,13 @@ UNSETTLED = (*OPEN, State.UNKNOWN)  # may still change
 # A transition to the same state records a vote, an edit or the start of polling.
 TRANSITIONS: dict[str, set[State]] = {
     State.HELD: {State.HELD, State.QUEUED, State.DENIED, State.EXPIRED, State.CANCELLED, State.REFUSED},
-    State.QUEUED: {State.RUNNING, State.REFUSED, State.CANCELLED},
+    State.QUEUED: {State.RUNNING, State.REFUSED, State.CANCELLED, State.EXPIRED},
     State.RUNNING: {
         State.RUNNING,
         State.SUCCEEDED,
         State.FAILED,
         State.UNKNOWN,
+        State.UNREPORTED,
         State.CANCELLED,
         State.QUEUED,
         State.REFUSED,  # by the last check, before the request left

@@ -117,6 +117,7 @@ def evaluate_rules(
     call: Json,
     *,
     always_ask: bool = False,
+    writes_ask: bool = True,
     default: Rule = DEFAULT_ASK,
     assumed: Mapping[str, bool | None] = {},
 ) -> Ruling:
@@ -127,7 +128,7 @@ def evaluate_rules(
     rates = tuple(rule for rule in matching if rule.spec.rate)
     asks = _with_action(matching, "ask")
     allows = _with_action(matching, "allow")
-    if not asks and (always_ask or (not allows and call["tool"]["effect"] in receipt_states.WRITES)):
+    if not asks and (always_ask or (writes_ask and not allows and call["tool"]["effect"] in receipt_states.WRITES)):
         asks = (default,)
     if asks:
         return Ruling(_largest_quorum(asks), asks, rates, matching)
@@ -155,11 +156,11 @@ def strictest(rulings: Sequence[Ruling]) -> Ruling:
     return Ruling(_largest_quorum(asks) if asks else rulings[0].rule, asks, rates, matching)
 
 
-def certain_asks(rules: Sequence[Rule], effect: str, agent: AgentSpec, *, always_ask: bool = False) -> list[Rule]:
-    """Return the approvals that every call needs, whatever its arguments."""
+def certain_asks(rules: Sequence[Rule], by_default: bool, agent: AgentSpec, *, always_ask: bool = False) -> list[Rule]:
+    """Return the approvals that every call needs, whatever its arguments. `by_default` is what applies with no rule."""
     if asks := [rule for rule in rules if rule.spec.action == "ask" and not rule.spec.when]:
         return asks
-    may_run = effect not in receipt_states.WRITES or any(rule.spec.action == "allow" for rule in rules)
+    may_run = not by_default or any(rule.spec.action == "allow" for rule in rules)
     return [] if may_run and not always_ask else [default_ask(agent, always_ask=always_ask)]
 
 

@@ -37,6 +37,7 @@ class BindingKind(StrEnum):
     MCP = "mcp"
     PYTHON = "python"
     SANDBOX = "sandbox"
+    HOOKS = "hooks"
 
 
 class PauseKind(StrEnum):
@@ -77,6 +78,11 @@ class Manifest:
     @cached_property
     def id(self) -> str:
         return "man_" + jsontext.digest([self.definition, self.effect, float(self.deadline), self.binding])
+
+    @property
+    def is_hook(self) -> bool:
+        """Whether it stands for a coding agent's own tool, which the gateway judges but does not run."""
+        return self.binding["kind"] == BindingKind.HOOKS
 
     @cached_property
     def mirrors_headers(self) -> bool:
@@ -155,6 +161,8 @@ def upstream_check(upstream: str) -> str:
 
 def binding_kind(spec: UpstreamSpec) -> BindingKind:
     """Return the kind of driver that runs this upstream's tools."""
+    if spec.hooks:
+        return BindingKind.HOOKS
     return BindingKind.PYTHON if spec.module else BindingKind.MCP
 
 
@@ -196,6 +204,10 @@ class ConfigSnapshot:
     @cached_property
     def scopes(self) -> frozenset[str]:
         return frozenset(tool.scope for tool in self.tools.values())
+
+    @cached_property
+    def hook_tools(self) -> tuple[Tool, ...]:
+        return tuple(tool for tool in self.tools.values() if tool.manifest and tool.manifest.is_hook)
 
     @cached_property
     def function_checks(self) -> frozenset[str]:

@@ -12,7 +12,7 @@ from tooling.core.snapshot import ConfigSnapshot, Manifest, PauseKind, Tool, ups
 
 OUTAGES = ("check_failed", "upstream_down")  # reasons that pass with nobody's doing
 _NOBODY = AgentSpec()
-_CAN_CLEAR = HIDDEN.keys() - {"not_granted", "not_delegated", "not_disclosed", "shadowed"}  # temporary
+_CAN_CLEAR = HIDDEN.keys() - {"not_granted", "not_delegated", "not_disclosed", "shadowed", "hook"}  # temporary
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ def _entry(
     # A pause is left to the live check, so that resuming needs no refresh.
     if reason := unavailable_reason(snapshot, view.agent, tool, now, view.person.name, with_pauses=False):
         return entry._replace(reason=reason)
+    if tool.manifest and tool.manifest.is_hook:
+        return entry._replace(reason=because("hook", group=via[0]))
     if view.parent and not tool.scope.startswith("session:"):
         inherited = view.parent.by_key.get(tool.key)
         if not (inherited and inherited.usable):
@@ -206,6 +208,11 @@ def always_asks(manifest: Manifest) -> bool:
     return bool(manifest.binding.get("always_ask"))
 
 
+def asks_by_default(manifest: Manifest) -> bool:
+    """Return whether a call that no rule matches needs an approval. Applications have prompts of their own."""
+    return manifest.effect in receipt_states.WRITES and not manifest.is_hook
+
+
 def unavailable_reason(
     snapshot: ConfigSnapshot, agent_name: str, tool: Tool, now: float, person: str = "", *, with_pauses: bool = True
 ) -> Reason | None:
@@ -235,7 +242,7 @@ def unavailable_reason(
             return because("paused", by=pause.by, what=pause.what, note=pause.note)
     if reason := (upstream and _upstream_down(snapshot, tool.upstream)) or _failing_check(snapshot, agent, tool):
         return reason
-    asks = rules.certain_asks(covering, tool.manifest.effect, agent, always_ask=always_asks(tool.manifest))
+    asks = rules.certain_asks(covering, asks_by_default(tool.manifest), agent, always_ask=always_asks(tool.manifest))
     evidence = rules.unreachable(asks, agent, snapshot.approvers, person)
     return Reason("approval_unreachable", evidence) if evidence else None
 

@@ -16,6 +16,7 @@ from tooling.models.config import (
     Upstream,
 )
 from tooling.models.connections import PersonalConnection
+from tooling.models.conversations import AnnouncedCall, Conversation
 from tooling.models.dynamic import DynamicChange
 from tooling.models.feed import LogExport
 from tooling.models.installation import Installation, Pause, Process
@@ -32,12 +33,14 @@ from tooling.models.sign_in import ClientRegistration, SignIn
 __all__ = [
     "ENTRIES",
     "Agent",
+    "AnnouncedCall",
     "Catalog",
     "Check",
     "ClientRegistration",
     "ConfigEntry",
     "ConfigSource",
     "Connection",
+    "Conversation",
     "Credential",
     "DeclaredEntry",
     "Delivery",

@@ -20,6 +20,7 @@ class Via(StrEnum):
 
     MCP = "mcp"
     API = "api"
+    HOOK = "hook"  # The application runs the tool itself, so the outcome is its report.
 
 
 class Receipt(models.Model):
@@ -110,6 +111,13 @@ class Receipt(models.Model):
     @property
     def is_open(self) -> bool:
         return self.state in receipt_states.OPEN
+
+    @property
+    def can_be_cancelled(self) -> bool:
+        """Whether the gateway can still stop it."""
+        if self.via == Via.HOOK and self.state == receipt_states.State.RUNNING:
+            return False
+        return receipt_states.may_transition(self.state, receipt_states.State.CANCELLED, self.effect)
 
     @property
     def upstream(self) -> str:

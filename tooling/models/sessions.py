@@ -29,6 +29,7 @@ class SessionKind(StrEnum):
     API = "api"  # opened through the REST API, with a token of its own
     HANDSHAKE = "handshake"  # opened by MCP's `initialize`
     STANDING = "standing"  # used by a key's MCP requests that made no handshake
+    CONVERSATION = "conversation"  # opened by a coding agent's hook
 
 
 class EndCause(StrEnum):
@@ -111,7 +112,7 @@ class Revision(models.Model):
     session = models.ForeignKey(Session, models.CASCADE, related_name="revisions", db_index=False)
     number = models.PositiveIntegerField()
     catalog = models.ForeignKey(Catalog, models.PROTECT)
-    cause = models.TextField()  # opened, keyword, searched, activated, refresh, auto_refresh or dynamic
+    cause = models.TextField()  # opened, keyword, searched, activated, refresh, auto_refresh, dynamic, hook or listed
     author = models.TextField()
     at = models.DateTimeField(default=timezone.now)
 

@@ -22,7 +22,6 @@ from tooling import approvals
 from tooling.calls import recovery
 from tooling.core import receipt_states
 from tooling.core.errors import Conflict, RequestError
-from tooling.core.receipt_states import State
 from tooling.ledger import events, sealing
 from tooling.models import Installation, Process, Receipt
 from tooling.runtime import encryption, leases, sql
@@ -117,7 +116,7 @@ def resume_restored(actor: str) -> int:
         waiting = [
             receipt.id
             for receipt in Receipt.objects.filter(state__in=receipt_states.OPEN).order_by("-id")  # inner calls first
-            if receipt_states.may_transition(receipt.state, State.CANCELLED, receipt.effect)
+            if receipt.can_be_cancelled
         ]
         for receipt_id in waiting:
             approvals.cancel(receipt_id, actor, why)

@@ -23,6 +23,7 @@ from tooling.core.receipt_states import State
 from tooling.feed import log_export
 from tooling.ledger import sealing
 from tooling.models import Process, Receipt, Session
+from tooling.models.ledger import Via
 from tooling.models.sessions import SessionKind, is_open
 from tooling.operations import metrics_store
 from tooling.runtime import concurrency, leases, sql
@@ -58,7 +59,9 @@ def _gauges() -> dict[Metric, dict[Labels, float]]:
     """Measure every gauge."""
     snapshot = snapshot_store.get_fresh()
     now = timezone.now()
-    by_state = {(state.value,): Receipt.objects.filter(state=state) for state in receipt_states.UNSETTLED}
+    # These wait for an application, and say nothing of the gateway's health.
+    ours = Receipt.objects.exclude(via=Via.HOOK, state__in=(State.QUEUED, State.RUNNING))
+    by_state = {(state.value,): ours.filter(state=state) for state in receipt_states.UNSETTLED}
     oldest = {key: rows.order_by("id").values_list("created_at", flat=True).first() for key, rows in by_state.items()}
     # Failing checks come first, in case there are more checks than the metric may have series.
     verdicts = sorted(snapshot.verdicts.items(), key=lambda item: item[1].ok)[: metrics.check_passing.max_series]
@@ -149,7 +152,7 @@ def _count_drifted() -> int:
 
     Sessions that agree in everything that decides a catalog drift together, so only one of each such set is checked.
     """
-    kinds = (SessionKind.API, SessionKind.HANDSHAKE, SessionKind.STANDING)
+    kinds = tuple(SessionKind)
     alike = (
         Session.objects.filter(is_open(), kind__in=kinds)
         .filter(seen_at__gt=timezone.now() - IN_USE)

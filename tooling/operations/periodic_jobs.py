@@ -15,6 +15,7 @@ from tooling.accounts import credentials, oauth_clients, sign_ins
 from tooling.builtins import dynamic_versions, workspace_storage
 from tooling.calls import dispatch, execution, recovery
 from tooling.config import snapshot_store
+from tooling.hooks import mcp_calls, reports
 from tooling.ledger import sealing
 from tooling.operations import metrics_store, retention, rollups
 from tooling.runtime import concurrency, db_watchdog, leases, sql, task_queue, waiters
@@ -49,6 +50,7 @@ def jobs() -> list[Job]:
         MaintenanceJob(1, recovery.recover),
         MaintenanceJob(1, recovery.expire_held),
         MaintenanceJob(1, recovery.enqueue_overdue),
+        MaintenanceJob(1, reports.end_overdue),
         MaintenanceJob(1, health.enqueue_due),
         MaintenanceJob(1, notifications.enqueue_due),
         MaintenanceJob(3, sealing.seal, at_start=False),
@@ -59,6 +61,7 @@ def jobs() -> list[Job]:
         MaintenanceJob(60, retention.prune_by_setting, at_start=False),
         MaintenanceJob(60, workspace_storage.remove_ended, at_start=False),
         MaintenanceJob(60, dynamic_versions.remove_expired, at_start=False),
+        MaintenanceJob(60, mcp_calls.forget_old, at_start=False),
         MaintenanceJob(60, sign_ins.prune, at_start=False),
         MaintenanceJob(60, oauth_clients.prune, at_start=False),
         MaintenanceJob(60, metrics_store.forget_idle, at_start=False),

@@ -25,7 +25,8 @@ UNCOUNTED = 50_000  # the most events past the mark that one read will count
 CACHES = {"catalog": "catalogs", "tool_list": "tool lists", "validator": "validators"}
 
 _ENDINGS = tuple(
-    f"call.{end}" for end in ("succeeded", "failed", "refused", "denied", "expired", "cancelled", "reconciled")
+    f"call.{end}"
+    for end in ("succeeded", "failed", "refused", "denied", "expired", "cancelled", "reconciled", "unreported")
 )
 _UNSETTLED = tuple(state.value for state in receipt_states.UNSETTLED)
 _CALL = "r.id, r.agent, r.tool, r.state, r.error_code, r.upstream_ms, r.tool_key"

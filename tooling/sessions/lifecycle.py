@@ -23,6 +23,7 @@ from tooling.core.snapshot import ConfigSnapshot, upstream_check
 from tooling.ledger import events
 from tooling.models import Credential, Event, Receipt, Revision, Session
 from tooling.models.accounts import CredentialKind
+from tooling.models.ledger import Via
 from tooling.models.sessions import EndCause, SessionKind
 from tooling.runtime import concurrency, task_queue, waiters
 from tooling.runtime.cache import Cache
@@ -34,6 +35,7 @@ IDLE = {
     SessionKind.STANDING: timedelta(minutes=30),
     SessionKind.HANDSHAKE: timedelta(hours=24),
     SessionKind.API: timedelta(days=30),
+    SessionKind.CONVERSATION: timedelta(days=7),
 }
 NESTING = 16
 
@@ -97,8 +99,12 @@ async def start(
     parent: Session | None = None,
     groups: Sequence[str] | None = None,
     client: Json | None = None,
+    also_store: Callable[[Session], None] | None = None,
 ) -> tuple[Session, str]:
-    """Open a session, and return it with its token. Only an API session has one."""
+    """Open a session, and return it with its token. Only an API session has one.
+
+    `also_store` runs in the transaction that stores the session.
+    """
     for name, text in (("label", label), ("user", user)):
         if len(text) > limits.LABEL_CHARACTERS or text != jsontext.storable(text):
             raise RequestError(
@@ -114,7 +120,7 @@ async def start(
         _inherit(session, parent)
     else:
         await _wait_for_first_probes(key.agent)
-    return await concurrency.run_db(_open, session), token
+    return await concurrency.run_db(_open, session, also_store), token
 
 
 def _inherit(child: Session, parent: Session) -> None:
@@ -158,7 +164,7 @@ def _unprobed_checks(snapshot: ConfigSnapshot, agent: str) -> set[str]:
     return wanted - snapshot.verdicts.keys()
 
 
-def _open(session: Session) -> Session:
+def _open(session: Session, also_store: Callable[[Session], None] | None) -> Session:
     """Decide the new session's catalog, and store both."""
     snapshot = snapshot_store.get_fresh()
     if session.delegated is not None:
@@ -179,6 +185,8 @@ def _open(session: Session) -> Session:
                 catalogs.store(catalog)
                 session.catalog_id = catalog.id
                 session.save(force_insert=True)
+                if also_store:
+                    also_store(session)
                 person = {"person": session.person} if session.person else {}
                 _record_revision(session, "opened", "", {"agent": session.agent, "user": session.user, **person})
                 break
@@ -295,14 +303,21 @@ def refresh(session: Session, actor: str = "", *, automatic: bool = False, shown
 
 def refresh_if_told_to(session: Session) -> Session:
     """Refresh a session whose client has reconnected, if its last call was refused for an outdated list."""
-    latest = session.receipts.order_by("-id").only("id", "session", "revision", "state").first()
+    following = Session.objects.filter(conversation__listing_session_id=session.id).order_by("-seen_at")
+    callers = [session, *following.filter(conversation__listing_catalog_id=session.catalog_id)[:5]]
+    return refresh(session) if any(map(_was_told_to_refresh, callers)) else session
+
+
+def _was_told_to_refresh(session: Session) -> bool:
+    calls = session.receipts.exclude(via=Via.HOOK)
+    latest = calls.order_by("-id").only("id", "session", "revision", "state").first()
     if latest is None or latest.state != State.REFUSED or latest.revision != session.revision:
-        return session
+        return False
     refusal = (
         Event.objects.filter(receipt_id=latest.id, kind="call.refused").values_list("data", flat=True).first() or {}
     )
     has_changed = refusal.get("reason") in ("binding_changed", "manifest_changed", "withdrawn")
-    return refresh(session) if has_changed or refusal.get("evidence", {}).get("cleared") else session
+    return has_changed or bool(refusal.get("evidence", {}).get("cleared"))
 
 
 def activate(

@@ -111,6 +111,7 @@ connection_changes = Counter(
     ("upstream", "change"),
     500,
 )
+hooks = Counter("toolcrib_hooks_total", "Coding agents' hooks that were answered.", ("client", "event", "answer"))
 refreshes = Counter("toolcrib_refreshes_total", "Refreshes that changed a session's catalog.", ("cause",))
 
 upstream_time = Histogram(

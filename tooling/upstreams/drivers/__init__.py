@@ -3,6 +3,7 @@
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.snapshot import BindingKind, Manifest, binding_kind
 from tooling.upstreams.drivers.base import Attempt, Driver
+from tooling.upstreams.drivers.hooks import HooksDriver
 from tooling.upstreams.drivers.mcp import McpDriver
 from tooling.upstreams.drivers.python import PythonDriver
 from tooling.upstreams.drivers.sandbox import SandboxDriver
@@ -10,6 +11,7 @@ from tooling.upstreams.drivers.sandbox import SandboxDriver
 __all__ = ["Attempt", "Driver", "for_manifest", "for_upstream"]
 
 _DRIVERS: dict[str, Driver] = {
+    BindingKind.HOOKS: HooksDriver(),
     BindingKind.MCP: McpDriver(),
     BindingKind.PYTHON: PythonDriver(),
     BindingKind.SANDBOX: SandboxDriver(),

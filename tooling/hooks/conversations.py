@@ -1,0 +1,71 @@
+"""Find or open the one session of a coding agent's conversation."""
+
+import contextlib
+
+from django.db import IntegrityError
+
+from tooling import sessions
+from tooling.accounts import credentials, people
+from tooling.config import snapshot_store
+from tooling.core import jsontext, limits
+from tooling.core.hooks import arguments
+from tooling.core.hooks.payloads import Hook
+from tooling.core.snapshot import ConfigSnapshot
+from tooling.models import Conversation, Credential, Session
+from tooling.models.sessions import EndCause, SessionKind
+from tooling.runtime import concurrency
+
+FOLDER_CHARACTERS = 4096
+
+
+def owner(key: Credential, user: str) -> list[str]:
+    """Return whose conversations a key reaches. A person's hooks and MCP calls may use different keys of theirs."""
+    return [key.agent, f"person:{key.person.username}" if key.person else key.id, user]
+
+
+def key_of(key: Credential, user: str, client: str, client_id: str) -> str:
+    return jsontext.digest([owner(key, user), client, client_id])
+
+
+async def hooks_upstream(snapshot: ConfigSnapshot, session: Session) -> str | None:
+    """Return the hooks upstream that judges a session: of those that it is granted, the first by name."""
+    person = await people.facts_async(snapshot, session.person)
+    agent = snapshot.agents.get(session.agent)
+    granted = {group for group in (agent.groups if agent else ()) if not snapshot.is_withheld(group, person)}
+    tools = (tool for tool in snapshot.hook_tools if granted.intersection(snapshot.groups_of(tool)))
+    return min((tool.upstream for tool in tools), default=None)
+
+
+async def find_or_open(key: Credential, user: str, hook: Hook) -> Conversation:
+    """Return the hook's conversation, with a session that is open unless a person or its agent has ended it."""
+    digest = key_of(key, user, hook.client, hook.conversation)
+    rows = Conversation.objects.select_related("session").filter(key=digest)
+    found = await concurrency.run_db(rows.first)
+    if found and found.session.is_withdrawn:
+        return found
+    if found and not found.session.ended_at and await _key_works(found.session):
+        found.session = await sessions.in_use(found.session)
+        return found
+    if found:
+        await concurrency.run_db(sessions.end, found.session, cause=EndCause.CLOSED)
+
+    def store(session: Session) -> None:
+        if found:
+            Conversation.objects.filter(pk=found.pk).update(key=None)
+        project = jsontext.storable(arguments.resolve(hook, hook.start_folder), FOLDER_CHARACTERS)
+        Conversation.objects.create(
+            session=session,
+            key=digest,
+            client=hook.client,
+            client_id=jsontext.storable(hook.conversation, limits.LABEL_CHARACTERS),
+            project=found.project if found else project,
+        )
+
+    with contextlib.suppress(IntegrityError):  # A parallel hook opened it first.
+        await sessions.start(key, SessionKind.CONVERSATION, user=user, also_store=store)
+    return await concurrency.run_db(rows.get)
+
+
+async def _key_works(session: Session) -> bool:
+    """Return whether the key that opened a session still works. Its person may have gone on with another."""
+    return await credentials.is_valid(await snapshot_store.get_recent(), session.credential_id)

@@ -1,0 +1,35 @@
+"""Handle one hook, whatever its event."""
+
+from tooling.calls.call import CallingKey
+from tooling.config import snapshot_store
+from tooling.core.config_schema import UpstreamSpec
+from tooling.core.hooks.clients import HookEvent
+from tooling.core.hooks.payloads import Hook
+from tooling.hooks import before_tool, conversations, mcp_calls, reports
+from tooling.hooks.before_tool import Answer
+from tooling.models import Credential
+from tooling.telemetry import spans
+
+
+async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) -> tuple[Answer, UpstreamSpec | None]:
+    """Act on a hook. Return its answer, and the hooks upstream that applies to its session."""
+    if hook.event == HookEvent.OTHER:
+        return Answer(), None
+    conversation = await conversations.find_or_open(key, user, hook)
+    snapshot = await snapshot_store.get_recent()
+    spec = snapshot.upstreams.get(await conversations.hooks_upstream(snapshot, conversation.session) or "")
+    made_by = CallingKey(key.id, key.label, by_session_token=False)
+    answer = Answer()
+    if hook.event == HookEvent.PROMPT:
+        await reports.record_prompt(conversation, hook, spec)
+    elif mcp_calls.is_gateway_call(snapshot, hook):
+        is_coming = hook.event == HookEvent.BEFORE_TOOL and not hook.outage
+        await (mcp_calls.announce if is_coming else mcp_calls.forget)(key, conversation, hook)
+    elif hook.event == HookEvent.AFTER_TOOL:
+        answer = Answer(receipt=await reports.settle(conversation, hook))
+    elif hook.event == HookEvent.BEFORE_TOOL and hook.outage:
+        answer = Answer(receipt=await reports.record_outage_call(conversation, hook, made_by))
+    elif hook.event == HookEvent.BEFORE_TOOL:
+        with spans.call(trace):
+            answer = await before_tool.judge(conversation, hook, made_by)
+    return answer, spec

@@ -1,0 +1,138 @@
+"""Tie an MCP call to the conversation whose hook announced it.
+
+The application lists its tools in an MCP session, which several conversations may share. A call that is tied runs in
+its conversation's session, under the catalog that the application was given.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+from django.db import transaction
+from django.utils import timezone
+
+from tooling import sessions
+from tooling.config import snapshot_store
+from tooling.core import validation
+from tooling.core.catalog import REFRESH_TOOL, Catalog, CatalogEntry
+from tooling.core.hooks import arguments
+from tooling.core.hooks.clients import Client
+from tooling.core.hooks.payloads import Hook
+from tooling.core.snapshot import ConfigSnapshot
+from tooling.hooks import conversations
+from tooling.models import AnnouncedCall, Conversation, Credential, Session
+from tooling.models.sessions import SessionKind
+from tooling.runtime import concurrency, encryption, group_commit
+from tooling.runtime.cache import Cache
+from tooling.sessions import catalogs
+from tooling.upstreams import back_channel
+
+ANNOUNCEMENT_LIFE = timedelta(hours=12)  # The application's own prompt comes between the hook and the call.
+
+_names: Cache[frozenset[str]] = Cache("comparable_tool_names", 2)
+
+
+def is_gateway_call(snapshot: ConfigSnapshot, hook: Hook) -> bool:
+    """Return whether a hook is for one of the gateway's MCP tools, which are judged when they are called."""
+    name = arguments.gateway_tool(hook)
+    return name is not None and name in _names.make(snapshot.serial, lambda: _comparable_names(snapshot))
+
+
+def _comparable_names(snapshot: ConfigSnapshot) -> frozenset[str]:
+    hook_keys = {tool.key for tool in snapshot.hook_tools}
+    return frozenset(arguments.comparable(tool.name) for key, tool in snapshot.tools.items() if key not in hook_keys)
+
+
+def _fingerprint(key: Credential, user: str, tool: str, sent: Any) -> str:
+    return encryption.fingerprint([conversations.owner(key, user), tool, None if validation.too_deep(sent) else sent])
+
+
+def _announcement(key: Credential, conversation: Conversation, hook: Hook) -> dict[str, Any]:
+    fingerprint = _fingerprint(key, conversation.session.user, str(arguments.gateway_tool(hook)), hook.input)
+    return {"conversation_id": conversation.pk, "fingerprint": fingerprint, "call_id": hook.call_id}
+
+
+async def announce(key: Credential, conversation: Conversation, hook: Hook) -> None:
+    """Note that the conversation is about to make this MCP call."""
+    await group_commit.commit(AnnouncedCall.objects.create, **_announcement(key, conversation, hook))
+
+
+async def forget(key: Credential, conversation: Conversation, hook: Hook) -> None:
+    """Drop the announcement of a call that has ended. Until then a re-send must reach the same session."""
+    announced = AnnouncedCall.objects.filter(**_announcement(key, conversation, hook)).order_by("-taken_by", "id")
+    await group_commit.commit(lambda: AnnouncedCall.objects.filter(pk__in=announced.values("pk")[:1]).delete())
+
+
+def forget_old() -> None:
+    AnnouncedCall.objects.filter(at__lt=timezone.now() - ANNOUNCEMENT_LIFE).delete()
+
+
+async def session_for(
+    key: Credential, listing: Session, tool: str, sent: Any, call_id: str | None, codex_session: str | None
+) -> Session:
+    """Return the session in which a call that came to the MCP session `listing` is to run."""
+    snapshot = await snapshot_store.get_recent()
+    # A token's session or a named one was chosen on purpose, and rules may depend on it.
+    is_chosen = listing.kind == SessionKind.API or listing.label
+    if not snapshot.hook_tools or is_chosen or tool == REFRESH_TOOL:
+        return listing
+    if await conversations.hooks_upstream(snapshot, listing) is None:
+        return listing
+    fingerprint = _fingerprint(key, listing.user, arguments.comparable(tool), sent)
+    named = codex_session and conversations.key_of(key, listing.user, Client.CODEX, codex_session)
+    session = await concurrency.run_db(_tie, listing, fingerprint, call_id, named)
+    if session is None or session.is_withdrawn:  # The latter's calls are refused.
+        return session or listing
+    declared = {name: value for name, value in listing.client.items() if name != "subscriptions"}
+    await back_channel.declare(session, **declared)  # for an upstream's questions about a call that was held
+    return await sessions.in_use(session)
+
+
+def _tie(listing: Session, fingerprint: str, call_id: str | None, conversation_key: str | None) -> Session | None:
+    conversation = None
+    if conversation_key:
+        conversation = Conversation.objects.select_related("session").filter(key=conversation_key).first()
+    conversation = conversation or _take_announcement(listing, fingerprint, call_id)
+    if conversation is None or (conversation.session.ended_at and not conversation.session.is_withdrawn):
+        return None
+    is_current = (conversation.listing_session_id, conversation.listing_catalog_id) == (listing.id, listing.catalog_id)
+    return conversation.session if is_current or conversation.session.ended_at else _follow(conversation, listing)
+
+
+def _take_announcement(listing: Session, fingerprint: str, call_id: str | None) -> Conversation | None:
+    """Return the conversation that announced a call. With no id to go by, take the likeliest of the identical ones."""
+    found = list(AnnouncedCall.objects.select_related("conversation__session").filter(fingerprint=fingerprint))
+    if call_id:
+        found = [one for one in found if one.call_id == call_id]
+    if not found:
+        return None
+    best = max(
+        found,
+        key=lambda one: (
+            not one.taken_by,
+            one.taken_by == listing.id or one.conversation.listing_session_id == listing.id,
+            one.conversation.listing_session_id is None,
+            one.pk,
+        ),
+    )
+    if not call_id and best.taken_by != listing.id:
+        AnnouncedCall.objects.filter(pk=best.pk).update(taken_by=listing.id)
+    return best.conversation
+
+
+def _follow(conversation: Conversation, listing: Session) -> Session:
+    """Give the conversation's session the tools that its application has listed, and keep those that are its own."""
+    hook_keys = {tool.key for tool in snapshot_store.get_fresh().hook_tools}
+
+    def is_own(entry: CatalogEntry) -> bool:
+        return entry.key in hook_keys or entry.key.startswith("dynamic/session:")
+
+    def change(locked: Session) -> Catalog:
+        listed = catalogs.load(listing.catalog_id)
+        own = filter(is_own, catalogs.load(locked.catalog_id).entries)
+        return listed.followed_by([*(entry for entry in listed.entries if not is_own(entry)), *own])
+
+    with transaction.atomic():
+        session = sessions.revise(conversation.session, "listed", "", change, {"listing_session": listing.id})
+        followed = {"listing_session_id": listing.id, "listing_catalog_id": listing.catalog_id}
+        Conversation.objects.filter(pk=conversation.pk).update(**followed)
+    return session

@@ -1,0 +1,140 @@
+"""Record what an application says has happened: a tool's outcome, a prompt, or a call made during an outage."""
+
+from datetime import UTC, datetime
+
+from django.db import transaction
+from django.utils import timezone
+
+from tooling.calls import authorization, result_processing
+from tooling.calls.call import CallingKey
+from tooling.config import snapshot_store
+from tooling.core import jsontext
+from tooling.core.authorization import Refusal
+from tooling.core.config_schema import UpstreamSpec
+from tooling.core.hooks import arguments
+from tooling.core.hooks.payloads import Hook, Outage
+from tooling.core.jsontext import Json
+from tooling.core.python_tools import text_result
+from tooling.core.receipt_states import State
+from tooling.hooks import before_tool, resolution
+from tooling.ledger import admission, events, receipts
+from tooling.ledger.admission import AdmissionRequest
+from tooling.models import Conversation, Event, Receipt
+from tooling.models.ledger import Via
+from tooling.runtime import concurrency, group_commit, secret_values
+from tooling.upstreams.drivers import Attempt
+
+PROMPT_CHARACTERS = 20_000
+BATCH = 500
+_BY_CLIENT = {"reported_by": "client"}
+
+
+def _outage_data(outage: Outage | None) -> Json:
+    return {"outage_at": datetime.fromtimestamp(outage.at, UTC).isoformat(timespec="seconds")} if outage else {}
+
+
+async def settle(conversation: Conversation, hook: Hook) -> Receipt | None:
+    """Settle the receipt of the call that an after-hook reports on, and return it, if there is one."""
+    receipt = await concurrency.run_db(_find_reported, conversation, hook)
+    if receipt is None:
+        return None
+    state = State.FAILED if hook.has_failed else State.SUCCEEDED
+    data = _BY_CLIENT | _outage_data(hook.outage)
+    changes = await _outcome_changes(receipt, conversation, hook)
+
+    def store() -> Receipt:
+        settled = receipts.transition(receipt, state, data=data, **changes) if receipt.is_open else None
+        if settled is None and Receipt.objects.filter(id=receipt.id, state=State.UNREPORTED).exists():
+            events.record("call.late_outcome", data | {"outcome": state, "sent": True}, receipt_id=receipt.id)
+        return settled or receipt
+
+    return await group_commit.commit(store)
+
+
+def _find_reported(conversation: Conversation, hook: Hook) -> Receipt | None:
+    """Return the newest call that the hook can be about. An older identical one was probably declined locally."""
+    calls = Receipt.objects.filter(client_call_id=resolution.pairing_id(hook), session=conversation.pk, via=Via.HOOK)
+    return calls.filter(state__in=(State.RUNNING, State.UNREPORTED)).order_by("state", "-id").first()
+
+
+async def _outcome_changes(receipt: Receipt, conversation: Conversation, hook: Hook) -> Json:
+    """Return the fields that the report sets. The result's text is among them only with `keep_results`."""
+    changes: Json = {}
+    if hook.has_failed:
+        changes = {"error_code": "tool_error", "error_message": "The application reported that this call failed."}
+    snapshot = await snapshot_store.get_recent()
+    spec = snapshot.upstreams.get(receipt.upstream)
+    manifest = await snapshot_store.manifest(receipt.manifest_id)
+    if spec and spec.keep_results and manifest and hook.result is not None:
+        text = hook.result if isinstance(hook.result, str) else jsontext.dumps(hook.result)
+        attempt = Attempt(receipt, manifest, arguments.call_of(hook, conversation.project).arguments, snapshot)
+        changes["stored"] = await result_processing.process_result(attempt, text_result(text, error=hook.has_failed))
+    return changes
+
+
+async def record_prompt(conversation: Conversation, hook: Hook, spec: UpstreamSpec | None) -> None:
+    """Put a prompt on the session's timeline. Its text is kept only with `keep_prompts`."""
+    data = {"characters": len(hook.prompt), "from_person": hook.is_from_person, **_outage_data(hook.outage)}
+    if spec and spec.keep_prompts:
+        redacted = secret_values.redactor(await snapshot_store.get_recent()).text(hook.prompt)
+        data["text"] = jsontext.storable(redacted, PROMPT_CHARACTERS)
+    if hook.outage:
+        data["outage_id"] = hook.outage.id
+
+    def store() -> None:
+        earlier = Event.objects.filter(session_id=conversation.pk, kind="session.prompted")
+        if not (hook.outage and data in earlier.values_list("data", flat=True)):
+            events.record("session.prompted", data, session_id=conversation.pk)
+
+    await group_commit.commit(store)
+
+
+async def record_outage_call(conversation: Conversation, hook: Hook, key: CallingKey) -> Receipt:
+    """Give a receipt to a call that `toolcrib hook` decided by itself, because it could not reach the gateway."""
+    assert hook.outage
+    made = arguments.call_of(hook, conversation.project)
+    resolved = await resolution.resolve(conversation.session, hook, made, key)
+    receipt = before_tool.build_receipt(resolved, made)
+    receipt.idempotency_key = f"outage:{hook.outage.id}"
+    data = _outage_data(hook.outage)
+    refusal = Refusal("gateway_unreachable", "The hook could not reach the gateway, and denied this call.", data=data)
+    if not hook.outage.ran:
+        return await group_commit.commit(_store_outage_call, AdmissionRequest(receipt, resolved.session, None, refusal))
+    data["would_have"] = "deny"
+    if resolved.manifest:
+        vars(receipt).update(before_tool.start_changes(resolved.manifest))
+    else:
+        vars(receipt).update(attempt=1, started_at=receipt.created_at, deadline_at=receipt.created_at)
+    if resolved.manifest and not resolved.refusal:
+        decision = await authorization.decide(Attempt(receipt, resolved.manifest, made.arguments, resolved.snapshot))
+        data |= {"would_have": decision.outcome, "would_rule": decision.ruling.rule.name if decision.ruling else ""}
+    receipt.state = State.RUNNING
+    return await group_commit.commit(_store_outage_call, AdmissionRequest(receipt, resolved.session), data)
+
+
+def _store_outage_call(request: AdmissionRequest, data: Json | None = None) -> Receipt:
+    receipt = request.receipt
+    own = Receipt.objects.filter(session=request.session, via=Via.HOOK)
+    if recorded := own.filter(idempotency_key=receipt.idempotency_key).first():
+        return recorded
+    # The gateway may have allowed the call, with an answer that never reached the hook.
+    answered = own.filter(client_call_id=receipt.call_id, fingerprint=receipt.fingerprint, attempt=1).first()
+    if answered and request.refusal and answered.is_open:
+        refusal = request.refusal
+        return receipts.transition(answered, State.REFUSED, data=refusal.data, **refusal.changes) or answered
+    if request.refusal:
+        return admission.admit(request) or receipt
+    return answered or receipts.create(receipt, None, data)
+
+
+def end_overdue() -> None:
+    """End the calls whose report has not come in time, and the approvals that no retry has used."""
+    now = timezone.now()
+    calls = Receipt.objects.filter(via=Via.HOOK)
+    for receipt in calls.filter(state=State.RUNNING, deadline_at__lt=now)[:BATCH]:
+        with transaction.atomic():
+            receipts.transition(receipt, State.UNREPORTED)
+    message = "It was approved, but the agent did not make the call again in time, so it did not run."
+    for receipt in calls.filter(state=State.QUEUED, due_at__lt=now)[:BATCH]:
+        with transaction.atomic():
+            receipts.transition(receipt, State.EXPIRED, error_code="expired", error_message=message)

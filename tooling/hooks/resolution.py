@@ -1,0 +1,52 @@
+"""Resolve a hook to a call of one of the five tools, in its conversation's session."""
+
+from tooling import sessions
+from tooling.calls import resolution
+from tooling.calls.call import Call, CallingKey
+from tooling.calls.resolution import ResolvedCall
+from tooling.config import snapshot_store
+from tooling.core import validation, visibility
+from tooling.core.authorization import Refusal
+from tooling.core.hooks.arguments import HookCall
+from tooling.core.hooks.payloads import Hook
+from tooling.core.snapshot import Tool
+from tooling.hooks import conversations
+from tooling.models import Session
+from tooling.models.ledger import Via
+from tooling.runtime import concurrency, encryption
+from tooling.sessions import catalogs
+
+
+def pairing_id(hook: Hook) -> str:
+    """Return what ties an after-hook to its before-hook: the application's id for the call, or else its content."""
+    return hook.call_id or encryption.fingerprint([hook.tool, None if validation.too_deep(hook.input) else hook.input])
+
+
+async def resolve(session: Session, hook: Hook, made: HookCall, key: CallingKey) -> ResolvedCall:
+    """Find the tool in the agent's hooks upstream, and check the arguments."""
+    snapshot = await snapshot_store.get_recent()
+    upstream = await conversations.hooks_upstream(snapshot, session)
+    tool = snapshot.tools.get(f"{upstream}/{made.tool}") if upstream else None
+    name = tool.name if tool else f"{upstream or 'local'}_{made.tool}"
+    call = Call(name, made.arguments, Via.HOOK, call_id=hook.call_id, client_call_id=pairing_id(hook), made_by=key)
+    if tool is None or tool.manifest is None:
+        cause = (
+            f"The upstream {upstream} leaves out {name}" if upstream else "It is granted no upstream with hooks = true"
+        )
+        message = f"The agent {session.agent} may not use this tool. {cause}. An admin can change that."
+        return ResolvedCall(snapshot, session, call, refusal=Refusal("not_granted", message))
+    entry = (await catalogs.of(session)).by_key.get(tool.key)
+    if not session.ended_at and (entry is None or (entry.reason.code, entry.manifest) != ("hook", tool.manifest.id)):
+        session = await concurrency.run_db(_update_entry, session, tool)
+    refusal = resolution.check_arguments(tool.manifest, made.arguments)
+    return ResolvedCall(snapshot, session, call, tool.key, tool.manifest, refusal)
+
+
+def _update_entry(session: Session, tool: Tool) -> Session:
+    """Decide the tool's entry afresh. It is in no list, so it need not wait for a refresh that nobody could ask for."""
+    fresh = sessions.preview(session)
+    if fresh.by_key.get(tool.key) == catalogs.load(session.catalog_id).by_key.get(tool.key):
+        return session
+    return sessions.revise(
+        session, "hook", "", lambda locked: visibility.adopt(catalogs.load(locked.catalog_id), fresh, tool.name)
+    )
