@@ -187,6 +187,7 @@ def let_in(response):
 
 def test_every_route_states_its_access_and_is_in_a_table(server):
     expected = dict.fromkeys(PAGES, "page") | dict.fromkeys(API, "bearer") | dict.fromkeys(BARE)
+    expected["POST /api/v1/hooks/{}"] = None  # It refuses with a denial and 200. `test_hooks.py` tries its callers.
     assert server.inside(routes.found) == expected
 
 
