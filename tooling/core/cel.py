@@ -73,6 +73,7 @@ class Condition:
             name: function for name, function in cel_functions.extensions().items() if name.rpartition(".")[2] in called
         }
         self._functions |= {name: cel_functions.string_test(name) for name in _STRING_TEST_CALL.findall(code)}
+        self._functions |= {name: cel_functions.own(name) for name in called if name in cel_functions.OWN}
         self._check_names(code, called)
         if _TIME_PART_WITHOUT_ZONE.search(source):
             with_quotes = blank_literals(source, "'")  # A zone is not a blank.

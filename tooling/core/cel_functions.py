@@ -1,10 +1,11 @@
-"""CEL's extension functions, each behind a check of its arguments' types.
+"""CEL's extension functions and our own, each behind a check of its arguments' types.
 
-The library writes them in Python and checks nothing, so `lowerAscii` would take a list and join it. A condition must
+The library's are in Python and check nothing, so `lowerAscii` would take a list and join it. A condition must
 fail on such a value, because a deny rule that gave false would let the call run.
 """
 
 import functools
+import pkgutil
 import zoneinfo
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta, tzinfo
@@ -19,8 +20,18 @@ _NUMBER = (int, float)
 _LIST = (list,)
 _ORDERED = (int, float, str, bytes, datetime, timedelta)
 
+# Where each of our own functions is. A parser is imported only once a condition calls its function.
+OWN = {
+    "shell": "tooling.core.rule_functions.shell.commands:shell",
+    "within": "tooling.core.rule_functions.paths:within",
+    "sql": "tooling.core.rule_functions.queries:sql",
+    "host": "tooling.core.rule_functions.hosts:host",
+}
+
 # The types of each parameter, the receiver first. Exact types, since Python counts a boolean as an integer.
 _PARAMETERS: dict[str, tuple[Types, ...]] = {
+    **dict.fromkeys(("shell", "sql", "host"), (_TEXT,)),
+    "within": (_TEXT, _TEXT),
     "bool": ((bool, str),),
     "charAt": (_TEXT, _INT),
     "indexOf": (_TEXT, _TEXT, _INT),
@@ -77,8 +88,13 @@ def extensions() -> dict[str, Function]:
     import cel
 
     library = cel.stdlib.STDLIB_FUNCTIONS
-    checked = {name: _checked(name, library[name]) for name in (*_PARAMETERS, *_AGGREGATES)}
+    checked = {name: _checked(name, library[name]) for name in (*_PARAMETERS, *_AGGREGATES) if name not in OWN}
     return checked | {name: functools.partial(_time_part, name) for name in TIME_PARTS}
+
+
+def own(name: str) -> Function:
+    """Return one of OWN."""
+    return _checked(name, pkgutil.resolve_name(OWN[name]))
 
 
 def string_test(name: str) -> Function:
@@ -88,11 +104,11 @@ def string_test(name: str) -> Function:
 
 def for_doubles(functions: dict[str, Function]) -> dict[str, Function]:
     """Return the functions for a condition in which every number is a double."""
-    own = {copy: functools.partial(_own_function, name) for name, copy in AS_DOUBLE.items()}
-    return {name: _with_doubles(name, function) for name, function in (functions | own).items()}
+    copies = {copy: functools.partial(_library_function, name) for name, copy in AS_DOUBLE.items()}
+    return {name: _with_doubles(name, function) for name, function in (functions | copies).items()}
 
 
-def _own_function(name: str, value: Any) -> Any:
+def _library_function(name: str, value: Any) -> Any:
     return _evaluate(f"{name}(a)", a=value)
 
 

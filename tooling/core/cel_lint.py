@@ -14,6 +14,7 @@ _TIME_PARTS = "|".join(cel_functions.TIME_PARTS)
 _LITERALS = (
     (rf"\.\s*matches\s*\(\s*{_TEXT}\s*\)", "''.matches({})", "is not a valid pattern; RE2 has no look-around"),
     (rf"\bmatches\s*\([^,]*,\s*{_TEXT}\s*\)", "''.matches({})", "is not a valid pattern; RE2 has no look-around"),
+    (rf"\bwithin\s*\([^,()]*,\s*{_TEXT}\s*\)", "within({0}, {0})", "is not an absolute path"),
     (rf"\bduration\s*\(\s*{_TEXT}\s*\)", "duration({})", "is not a duration, such as '90m' or '24h'"),
     (rf"\btimestamp\s*\(\s*{_TEXT}\s*\)", "timestamp({})", "is not a time, such as '2030-01-31T09:00:00Z'"),
     (
@@ -28,7 +29,13 @@ _WRONG_ARGUMENTS = (
     (rf"(?<!sets)\.\s*({_TAKES_TEXT})\s*\(\s*(?:\)|\[|{_NOT_TEXT})", "takes a string"),
     (r"\.\s*(size|lowerAscii|upperAscii|trim|distinct|sort|reverse)\s*\(\s*[^\s)]", "takes no argument"),
     (r"(?<![\w.])(size|int|double|string|timestamp|duration)\s*\(\s*\)", "takes one argument"),
+    (r"(?<![\w.])(shell|sql|host)\s*\(\s*(?:\)|[^,()\[\]{}]*,)", "takes one argument"),
+    (r"(?<![\w.])(within)\s*\([^,()]*\)", "takes a path and a folder"),
 )
+# The fields of what our functions give, where one is read straight from the call.
+_FIELD_OF_SQL = re.compile(r"(?<![\w.])sql\s*\([^()]*\)\s*\.\s*(?!(?:read_only|tables)\b)(\w+)\b(?!\s*\()")
+_COMMAND_VARIABLE = re.compile(r"(?<![\w.])shell\s*\([^()]*\)\s*\.\s*(?:all|exists|exists_one|map|filter)\s*\(\s*(\w+)")
+_COMMAND_FIELDS = ("program", "args", "unknown", "reads", "writes")
 
 
 def check(source: str) -> None:
@@ -42,8 +49,27 @@ def check(source: str) -> None:
     for pattern, fault in _WRONG_ARGUMENTS:
         for found in re.finditer(pattern, with_quotes):
             raise BadCondition.at(source, found.start(1), f"{found[1]} {fault}")
+    _check_fields(source, code)
     for pattern, trial, fault in _LITERALS:
         for found in re.finditer(pattern, source):
             is_code = code[found.start()] != " "  # and not the inside of a string or a comment
             if is_code and Condition(f"size([{trial.format(found['text'])}]) == 1").holds({"args": {}}) is None:
                 raise BadCondition.at(source, found.start("text"), f"{found['text'][:60]} {fault}")
+
+
+def _check_fields(source: str, code: str) -> None:
+    """Raise for a field that `sql` or `shell` does not give, or a program's name that `shell` never gives."""
+    for found in _FIELD_OF_SQL.finditer(code):
+        raise BadCondition.at(source, found.start(1), f"sql gives read_only and tables, but no {found[1]}")
+    commands = _COMMAND_VARIABLE.findall(code)
+    for name in set(commands):
+        if len(re.findall(rf"\(\s*{name}\s*,", code)) > commands.count(name):  # It may also name something else.
+            continue
+        for found in re.finditer(rf"(?<![\w.]){name}\.(\w+)\b(?!\s*\()", code):
+            if found[1] not in _COMMAND_FIELDS:
+                fault = f"a command has {', '.join(_COMMAND_FIELDS)}, but no {found[1]}"
+                raise BadCondition.at(source, found.start(1), fault)
+            compared = re.compile(r"""\s*(?:[=!]=\s*('[^']*'|"[^"]*")|in\s*(\[[^\]]*\]))""").match(source, found.end())
+            names = re.findall(r"""['"]([^'"]*)['"]""", compared[0]) if compared and found[1] == "program" else []
+            if any(re.search(r"[A-Z/]|\.exe$", each) for each in names):
+                raise BadCondition.at(source, found.start(1), "a program is in lower case, with no folder and no .exe")
