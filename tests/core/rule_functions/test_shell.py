@@ -61,7 +61,7 @@ EVERYDAY = {
     '"$ROOT/bin/tool" a; ~/bin/b; ./c.sh; /usr/bin/GIT; "C:\\Git\\git.exe"': "tool b c.sh git git",
     "while IFS= read -r -d $'\\0' a; do echo \"$a\"; done < <(find . -print0)": "read echo  find",
     "grep -rn 'a$' . | sed s/a$/b/ | awk '{print $1}' | xargs -I{} wc -l {}": "grep sed awk xargs wc",
-    "command -v git >/dev/null && bash --version": "command bash",
+    "command -v $TOOL >/dev/null && bash --version": "command bash",
     "sudo -E -u root env A=\"$B\" doas -u a watch -n1 'ls | wc'": "sudo env doas watch sh ls wc",
     "zsh -lc 'git log @{u}..HEAD --format=%h' &\nwait": "zsh git wait",
     "npm run a \\\n  --b &&\n  # a comment; rm\n  ls |\n wc": "npm ls wc",

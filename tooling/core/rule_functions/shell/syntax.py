@@ -306,7 +306,7 @@ class _Outline:
 
     def _read_body(self, heredoc: Redirection, is_quoted: bool) -> None:
         reader, delimiter = self._reader, heredoc.target.text
-        lines = []
+        lines: list[str] = []
         while reader.at < len(reader.text) and (found := reader.take(_LINE if is_quoted else _CONTINUED_LINE)):
             line = found[1].replace("\\\n", "").lstrip("\t" if heredoc.operator == "<<-" else "")
             if line == delimiter and "\n" not in found[1]:

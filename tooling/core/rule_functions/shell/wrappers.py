@@ -57,7 +57,7 @@ WRAPPERS = {
     ),
     "xargs": Wrapper(
         "0 o p r t x a= d= E= I= J= L= n= P= R= S= s= e? i? l? null open-tty interactive no-run-if-empty verbose exit "
-        "arg-file= delimiter= max-args= max-procs= max-chars= eof? replace? max-lines?"
+        "show-limits arg-file= delimiter= max-args= max-procs= max-chars= eof? replace? max-lines?"
     ),
 }
 WRAPPERS |= {f"g{name}": WRAPPERS[name] for name in ("env", "nice", "nohup", "stdbuf", "time", "timeout")}  # Homebrew's
@@ -76,6 +76,8 @@ def wrapped(program: str, args: list[Word]) -> Iterable[list[Word]]:
     options, rest = _read_options(wrapper, args)
     if options.keys() & {"help", "version", *wrapper.runs_nothing.split()}:
         return []
+    if rest and not _starts_known(rest[0], 1):
+        raise Unreadable("a wrapper's operand may be an option")
     for _ in range(wrapper.operands):
         _take_one(rest)
     while wrapper.assigns and rest and "=" in rest[0].text and _starts_known(rest[0], rest[0].text.index("=") + 1):
@@ -128,8 +130,6 @@ def _read_options(wrapper: Wrapper, args: list[Word]) -> tuple[dict[str, Word], 
                 rest[:0] = _split_string(options[name])
             if kinds[name] in "=?":
                 break
-    if rest and not _starts_known(rest[0], 1):
-        raise Unreadable("a wrapper's operand may be an option")
     return options, rest
 
 

@@ -1,0 +1,20 @@
+"""The policies of docs/cookbook.md, from that page's own text."""
+
+import re
+import subprocess
+import sys
+
+from tests.support.server import ROOT
+
+BLOCKS = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/cookbook.md").read_text(), re.DOTALL)
+
+
+def test_every_policy_passes_its_tests(tmp_path):
+    files = [tmp_path / f"{number}.toml" for number in range(len(BLOCKS))]
+    for file, block in zip(files, BLOCKS, strict=True):
+        file.write_text(block)
+    done = subprocess.run([sys.executable, "-m", "console", "test", *files], capture_output=True, text=True)
+    *results, total = done.stdout.splitlines()
+    assert [line for line in results if not line.startswith("ok")] == []
+    assert (done.returncode, done.stderr) == (0, "")
+    assert total == f"{''.join(BLOCKS).count('expect = ')} policy tests passed."
