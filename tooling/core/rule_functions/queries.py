@@ -103,7 +103,7 @@ def _parse(text: str, code: str) -> list[exp.Expr]:
     for dialect in ("postgres", "mysql", *(("sqlite", "tsql") if has_plain_brackets else ())):
         try:
             parsed = sqlglot.parse(text, dialect, max_nodes=max_nodes)
-        except sqlglot.errors.SqlglotError:
+        except Exception:  # Its errors quote the query, and CEL logs the error that it is given.
             continue
         if statements := [each for each in parsed if each and not isinstance(each, exp.Semicolon)]:
             return statements
