@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-from console.cli import manage
+from console.management.program import manage
 
 if __name__ == "__main__":
     manage()

@@ -65,3 +65,9 @@ def dynamic_url(scope: str, name: str) -> str:
 def mcp_url() -> str:
     """Return the absolute address that MCP clients connect to."""
     return f"{settings.PUBLIC_URL}{MCP_PATH}"
+
+
+@register.simple_tag
+def public_url() -> str:
+    """Return the address at which people reach the gateway."""
+    return str(settings.PUBLIC_URL)

@@ -38,11 +38,12 @@ def table(*rows):
 
 
 # A client calls these itself, with no cookie, so they take no CSRF token.
-FOR_CLIENTS = table((ANYONE, "POST /oauth/token /oauth/revoke /oauth/register"))
+FOR_CLIENTS = table((ANYONE, "POST /oauth/token /oauth/revoke /oauth/register /oauth/connect/key"))
 PAGES = FOR_CLIENTS | table(
     (ANYONE, "GET /.well-known/oauth-protected-resource /.well-known/oauth-protected-resource/mcp"),
     (ANYONE, "GET /.well-known/oauth-authorization-server /.well-known/oauth-authorization-server/mcp"),
-    (logins(USERS), "GET /oauth/authorize  POST /oauth/authorize"),
+    (logins(USERS), "GET /oauth/authorize /oauth/connect  POST /oauth/authorize /oauth/connect"),
+    (ANYONE, "GET /toolcrib.pyz"),
     (ANYONE, "GET /login /login/sso /login/sso/done  POST /login /logout"),
     (
         logins(PEOPLE),

@@ -74,9 +74,16 @@ def issue(
 
 
 def issue_row(
-    kind: str, name: str, actor: str, *, label: str = "", expires_at: datetime | None = None, user: str = ""
+    kind: str,
+    name: str,
+    actor: str,
+    *,
+    label: str = "",
+    expires_at: datetime | None = None,
+    user: str = "",
+    id: str = "",
 ) -> tuple[Credential, str]:
-    """Do as `issue` does, and return the stored credential with its token."""
+    """Do as `issue` does, and return the stored credential with its token. `id` is one that was chosen beforehand."""
     snapshot = snapshot_store.get_fresh()
     person = _holder(name if kind == CredentialKind.USER else user) if kind == CredentialKind.USER or user else None
     token = new_token(kind)
@@ -89,7 +96,7 @@ def issue_row(
         if kind == CredentialKind.AGENT and person:
             require_may_act_as(snapshot, person, name)
         credential = Credential.objects.create(
-            id=ids.new("key"),
+            id=id or ids.new("key"),
             kind=kind,
             agent=name if kind == CredentialKind.AGENT else "",
             person=person,

@@ -2,7 +2,7 @@
 
 from django.urls import URLPattern, path
 
-from console.views.oauth import consent, protocol
+from console.views.oauth import connect, consent, protocol
 
 routes: list[URLPattern] = [
     path(".well-known/oauth-protected-resource", protocol.resource_metadata, name="oauth-resource-root"),
@@ -13,4 +13,7 @@ routes: list[URLPattern] = [
     path("oauth/token", protocol.token, name="oauth-token"),
     path("oauth/revoke", protocol.revoke, name="oauth-revoke"),
     path("oauth/register", protocol.register, name="oauth-register"),
+    path("oauth/connect", connect.authorize, name="oauth-connect"),
+    path("oauth/connect/key", connect.key, name="oauth-connect-key"),
+    path("toolcrib.pyz", connect.download, name="oauth-connect-download"),
 ]

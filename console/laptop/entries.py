@@ -1,0 +1,122 @@
+"""The kinds of entry that `connect` adds to a file. Each can add itself to a text, and take itself out again.
+
+`remove` is also given the text from before `connect`, so that it puts back what the entry replaced.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from console.laptop import Failure, Json, json_edits, toml_edits
+
+_OUR_COMMAND = re.compile(r"toolcrib(\.pyz)?['\"]? hook [a-z-]+")
+_OUR_FILE = "Written by `toolcrib connect`"
+
+
+def _as_json(text: str) -> str:
+    return text if text.strip() else "{}\n"
+
+
+def _drop_empty(text: str, keys: json_edits.Keys, original: str) -> str:
+    """Remove the objects and lists along `keys` that are empty, and that were not in the original."""
+    for depth in range(len(keys), 0, -1):
+        if json_edits.get(text, keys[:depth]) in ({}, []) and json_edits.get(original, keys[:depth]) is None:
+            text = json_edits.remove(text, keys[:depth])
+    return text
+
+
+@dataclass
+class JsonValue:
+    """A value in a JSON file. With `is_default`, one that is already there stays."""
+
+    keys: tuple[str, ...]
+    value: Any
+    is_default: bool = False
+
+    def add(self, text: str) -> str:
+        if self.is_default and json_edits.get(_as_json(text), self.keys) is not None:
+            return text
+        return json_edits.put(_as_json(text), self.keys, self.value)
+
+    def remove(self, text: str, original: str) -> str:
+        text, original = _as_json(text), _as_json(original)
+        if self.is_default:
+            return text  # Entries that were added since may need it.
+        if (earlier := json_edits.get(original, self.keys)) is not None:
+            return json_edits.put(text, self.keys, earlier)
+        return _drop_empty(json_edits.remove(text, self.keys), self.keys[:-1], original)
+
+
+@dataclass
+class JsonHook:
+    """Our hook in the list for one event. With `is_grouped`, that list holds groups of hooks, as Claude Code's does."""
+
+    event: str
+    hook: Json
+    is_grouped: bool
+
+    def places(self, text: str) -> list[json_edits.Keys]:
+        """Return where the text has hooks that run our command."""
+        found: list[json_edits.Keys] = []
+        for index, item in enumerate(self._listed(text)):
+            group = item.get("hooks") if isinstance(item, dict) else None
+            if self.is_grouped and isinstance(group, list):
+                found += [("hooks", self.event, index, "hooks", n) for n, hook in enumerate(group) if _is_ours(hook)]
+            elif _is_ours(item):
+                found.append(("hooks", self.event, index))
+        return found
+
+    def _listed(self, text: str) -> list[Any]:
+        listed = json_edits.get(_as_json(text), ("hooks", self.event))
+        return listed if isinstance(listed, list) else []
+
+    def add(self, text: str) -> str:
+        for place in self.places(text):
+            if not json_edits.get(text, place[:3]).get("matcher", "").strip(".*"):  # It covers every tool.
+                return json_edits.put(text, place, self.hook)
+        text = self.remove(text, text)
+        item = {"hooks": [self.hook]} if self.is_grouped else self.hook
+        return json_edits.put(text, ("hooks", self.event, len(self._listed(text))), item)
+
+    def remove(self, text: str, original: str) -> str:
+        text = _as_json(text)
+        for place in reversed(self.places(text)):
+            is_alone = len(place) > 3 and len(json_edits.get(text, place[:4])) == 1
+            text = json_edits.remove(text, place[:3] if is_alone else place)
+        return _drop_empty(text, ("hooks", self.event), _as_json(original))
+
+
+def _is_ours(hook: Any) -> bool:
+    return isinstance(hook, dict) and bool(_OUR_COMMAND.search(str(hook.get("command") or hook.get("bash"))))
+
+
+@dataclass
+class TomlTable:
+    """A table in a TOML file."""
+
+    keys: tuple[str, ...]
+    values: Json
+
+    def add(self, text: str) -> str:
+        return toml_edits.put(text, self.keys, self.values)
+
+    def remove(self, text: str, original: str) -> str:
+        return toml_edits.put(text, self.keys, toml_edits.get(original, self.keys))
+
+
+@dataclass
+class WholeFile:
+    """A file that is all ours."""
+
+    text: str
+
+    def add(self, text: str) -> str:
+        if text and _OUR_FILE not in text:
+            raise Failure("`connect` did not write it")
+        return self.text
+
+    def remove(self, text: str, original: str) -> str:
+        return "" if _OUR_FILE in text else text
+
+
+Entry = JsonValue | JsonHook | TomlTable | WholeFile
