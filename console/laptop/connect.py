@@ -77,7 +77,7 @@ def _connect(url: str, dry_run: bool) -> bool:
 
 
 def _try_key(address: Address, key: str) -> Answer:
-    """Send an event that the gateway does not record. Its answer also says what to do in an outage."""
+    """Send an event that the gateway does not record, to learn whether it takes the key."""
     payload = {"hook_event_name": "Connect", "session_id": "connect", "toolcrib": {}}
     return outages.Gateway(address, key).post("claude-code", json.dumps(payload).encode(), 15)
 
@@ -90,7 +90,7 @@ def _working_key(address: Address, saved_key: str) -> str:
         answer = _try_key(address, key := sign_in.get_key(address))
     if answer.real_status != 200:
         raise Failure(outages.explain(answer) + (" The key is the one in TOOLCRIB_KEY." if given else ""))
-    if "toolcrib-on-outage" not in answer.headers:
+    if answer.body.strip() != b"{}":
         raise Failure(f"The answer from {address.url} is not Toolcrib's.")
     return key
 

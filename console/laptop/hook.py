@@ -67,7 +67,8 @@ class _Hook:
         if answer.status != 200:
             raise Failure(outages.explain(answer))
         # An application would take a proxy's page, or any other server's JSON, for no objection.
-        if not answer.headers.keys() & {"toolcrib-on-outage", "toolcrib-error"} or not _is_object(answer.body):
+        is_ours = answer.headers.keys() & {"toolcrib-on-outage", "toolcrib-error"} and _is_object(answer.body)
+        if not is_ours and payloads.is_before_tool(self.payload):
             raise Failure(f"The answer from {gateway.address.url} is not Toolcrib's.")
         self.gateway = gateway
         return answer
@@ -105,10 +106,12 @@ class _Hook:
             self.gateway = gateway
             return self.no_objection()
         try:
-            return self._post(gateway, REPORT_SECONDS).body
+            # The gateway denies a request that it has not read, and after a tool a denial would replace the result.
+            if (answer := self._post(gateway, REPORT_SECONDS)).real_status != 200:
+                raise Failure(outages.explain(answer))
         except transport.Outage:
             gateway.keep(self.client, self.payload, ran=True)
-            return self.no_objection()
+        return self.no_objection()
 
 
 def _read_payload() -> Json:

@@ -7,7 +7,7 @@ from console.laptop import Json
 
 MAX_BODY_BYTES = 4 * 1024 * 1024 - 4096  # The gateway's limit, less room for what a later try adds.
 MAX_PATH_CHARACTERS = 4096
-_BEFORE = ("PreToolUse", "BeforeTool", "preToolUse", "tool.execute.before")
+_BEFORE = ("pretooluse", "beforetool", "tool.execute.before")
 _INPUTS = ("tool_input", "toolArgs", "args")
 _RESULTS = ("tool_response", "tool_output", "tool_result", "toolResult", "output", "metadata", "error", "error_message")
 _PROMPTS = ("prompt", "initialPrompt", "parts", "attachments")
@@ -22,9 +22,9 @@ _PROJECT_VARIABLES = {
 def is_before_tool(payload: Json) -> bool:
     """Return whether a tool waits for this hook. A payload that cannot be told counts as one, and so fails closed."""
     if isinstance(event := payload.get("hook_event_name"), str) and event:
-        return event in _BEFORE
+        return event.lower() in _BEFORE
     if "toolName" in payload:  # Copilot names no event.
-        return "toolResult" not in payload and "error" not in payload
+        return payload.get("toolResult") is None and payload.get("error") is None
     return "tool_name" in payload or not payload.keys() & {"prompt", "source"}
 
 

@@ -19,17 +19,22 @@ def write(path, text):
     path.write_text(text)
 
 
+def _add_settings(file, settings):
+    write(file, json.dumps((json.loads(file.read_text()) if file.exists() else {}) | settings))
+
+
 def _claude_code(home, url):
     switches = ["DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER", "DISABLE_ERROR_REPORTING"]
     env = dict.fromkeys([*switches, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"], "1")
     env |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy", "ENABLE_TOOL_SEARCH": "false"}
-    return ["claude", "-p", "Go.", "--allowedTools", "mcp__toolcrib"], env
+    return ["claude", "-p", "Go.", "--allowedTools", "mcp__toolcrib,Bash,Read,Write"], env
 
 
 def _codex(home, url):
     settings = {
         "model": "scripted",
         "model_provider": "scripted",
+        "sandbox_mode": "danger-full-access",  # Its sandbox cannot start in a container.
         "check_for_update_on_startup": False,
         "analytics": {"enabled": False},
         "feedback": {"enabled": False},
@@ -50,7 +55,7 @@ def _gemini_cli(home, url):
         "telemetry": {"enabled": False},
         "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
     }
-    write(home / ".gemini/settings.json", json.dumps(settings))
+    _add_settings(home / ".gemini/settings.json", settings)
     env = {"GOOGLE_GEMINI_BASE_URL": url, "GEMINI_API_KEY": "dummy", "GEMINI_CLI_TRUST_WORKSPACE": "true"}
     return ["gemini", "-m", "gemini-2.5-flash", "--yolo", "-p", "Go."], env
 
@@ -58,7 +63,7 @@ def _gemini_cli(home, url):
 def _opencode(home, url):
     provider = {"npm": "@ai-sdk/anthropic", "options": {"baseURL": url, "apiKey": "dummy"}, "models": {"model": {}}}
     settings = {"autoupdate": False, "model": "scripted/model", "provider": {"scripted": provider}}
-    write(home / ".config/opencode/opencode.json", json.dumps(settings))
+    _add_settings(home / ".config/opencode/opencode.json", settings)
     switches = ["AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD"]
     env = {f"OPENCODE_DISABLE_{name}": "1" for name in switches} | {"npm_config_offline": "true"}
     return ["opencode", "run", "Go."], env

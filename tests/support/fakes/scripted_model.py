@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 
 class Call(NamedTuple):
-    """`tool` is Toolcrib's name for it, without the application's prefix."""
+    """`tool` is Toolcrib's name for it, without the application's prefix, or the name of the application's own.
+
+    `arguments` is text for a tool that takes no JSON.
+    """
 
     tool: str
-    arguments: dict
+    arguments: dict | str
     id: str | None = None
 
 
@@ -47,19 +50,22 @@ class Anthropic:
 class Responses:
     @staticmethod
     def tools(body):
-        return [f"{group['name']}/{tool['name']}" for group in body["tools"] for tool in group.get("tools", ())]
+        grouped = [f"{group['name']}/{tool['name']}" for group in body["tools"] for tool in group.get("tools", ())]
+        return grouped + [tool["name"] for tool in body["tools"] if "name" in tool and "tools" not in tool]
 
     @staticmethod
     def results(body):
-        return [item["output"] for item in body["input"] if item.get("type") == "function_call_output"]
+        return [item["output"] for item in body["input"] if item.get("type", "").endswith("_call_output")]
 
     @staticmethod
     def events(call):
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
-        if call:
-            namespace, name = call.tool.split("/")
-            item = {"type": "function_call", "call_id": call.id, "namespace": namespace, "name": name}
-            item["arguments"] = json.dumps(call.arguments)
+        if call and isinstance(call.arguments, str):
+            item = {"type": "custom_tool_call", "call_id": call.id, "name": call.tool, "input": call.arguments}
+        elif call:
+            namespace, _, name = call.tool.rpartition("/")
+            item = {"type": "function_call", "call_id": call.id, "name": name, "arguments": json.dumps(call.arguments)}
+            item |= {"namespace": namespace} if namespace else {}
         response = {"id": uuid.uuid4().hex}
         return [
             {"type": "response.created", "response": response},
@@ -121,7 +127,9 @@ class ScriptedModel(ThreadingHTTPServer):
             call = self.script.send(self.results[-1] if self.results else None)
         except StopIteration:
             return None
-        [name] = [name for name in ours if name.endswith(call.tool)]
+        names = [call.tool] if call.tool in tools else [name for name in ours if name.endswith(call.tool)]
+        assert len(names) == 1, f"{call.tool} is not one of {tools}"
+        name = names[0]
         return Call(name, call.arguments, call.id or f"call_{uuid.uuid4().hex}")
 
 
