@@ -11,7 +11,8 @@ from tests.support.server import PYTHON_TOOLS, Session, Toolcrib, ending
 
 # All that a member is let in to. A new route is refused to them unless it is added here.
 PUBLIC = """GET /login /login/sso /login/sso/done  POST /login /logout /oauth/token /oauth/revoke /oauth/register
-    /oauth/connect/key  GET /toolcrib.pyz /.well-known/oauth-protected-resource /.well-known/oauth-protected-resource/mcp
+    /oauth/connect/key  GET /toolcrib.pyz
+    /.well-known/oauth-protected-resource /.well-known/oauth-protected-resource/mcp
     /.well-known/oauth-authorization-server /.well-known/oauth-authorization-server/mcp
     * /healthz /readyz /api/ /api/v1/ /api/v1/docs /api/v1/openapi.json"""
 PAGES = """GET / /counts /me /me/sessions /me/receipts /account /inbox/news /receipts/{} /receipts/{}/raw /connections
