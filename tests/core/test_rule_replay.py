@@ -13,7 +13,7 @@ from tooling.core.snapshot import ConfigSnapshot, Manifest, Tool
 SESSION = {"id": "ses_1", "label": "", "user": ""}
 SCHEMA = {"inputSchema": {"properties": {"amount": {}, "card": {}}}}
 TOOLS = {
-    name: Tool(name, name, name, "shop", Manifest(SCHEMA, effect, 60, {}))
+    name: Tool(name, name, name, "shop", Manifest(SCHEMA, effect, 60, {"kind": "mcp"}))
     for name, effect in (("get", "read"), ("refund", "write"))
 }
 AGENTS = {"day": AgentSpec(), "night": AgentSpec(attended=False)}

@@ -47,6 +47,7 @@ HIDDEN = [
     *("echo 'a", 'echo "a', "echo $(a", "echo `a", "if a; then b", "a &&", "a )", "fi", "cat <<E\na", "a\0b", "a >"),
     *("echo $(cat <<E\nE)\ngit push\nE\n)", "for a in 'b[$(c)]'; do ((a)); done"),
     *("[[ a =~ ( #) ]]; git push\n) ]]", 'env "$A/b" git push', 'exec "$A/b" git push', "env -S-Sa"),
+    *("git push\\", "git push\r\n", "ksh 'git push'"),
     *("a" * 200_001, "a;" * 20_000, "$(" * 5000, "env " * 20 + "a", '"${a:-' * 5000),
 ]
 EVERYDAY = {
@@ -79,15 +80,15 @@ def pushes(text):
 
 @pytest.fixture
 def bash_pushes(tmp_path):
-    """Runs a script in bash, where `git` only notes its first argument."""
-    (tmp_path / "git").write_text(f'#!/bin/sh\necho "$1" >> {tmp_path}/ran\n')
+    """Runs a script in bash, where `git` only notes a push."""
+    (tmp_path / "git").write_text(f'#!/bin/sh\n[ "$1" != push ] || echo push >> {tmp_path}/ran\n')
     (tmp_path / "git").chmod(0o755)
 
     def run(text):
         (tmp_path / "ran").write_text("")
         env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "HOME": str(tmp_path)}
         subprocess.run(["bash", "-c", text], cwd=tmp_path, env=env, input=b"", capture_output=True, timeout=10)
-        return "push" in (tmp_path / "ran").read_text().split("\n")
+        return bool((tmp_path / "ran").read_text())
 
     return run
 

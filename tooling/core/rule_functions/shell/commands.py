@@ -57,6 +57,8 @@ def _command(command: Simple, budget: Budget, posix: bool) -> Iterator[Json]:
     if program in _SHELLS:
         script = _shell_script(args, command.redirections)
         posix = program in _POSIX_SHELLS
+        if program == "ksh" and not script:
+            raise Unreadable("ksh runs a file's name as text if there is no such file")
     else:
         script = _trap_script(args) if program == "trap" else None
     if script and not script.known:

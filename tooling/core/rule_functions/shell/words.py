@@ -147,10 +147,14 @@ class Reader:
         self.budget.spend()
         start = self.at
         if found := self.take(_PLAIN):
+            if "\r" in found[0]:  # Shells on Windows may drop it.
+                raise Unreadable("shells disagree about a carriage return")
             return Word(found[0], found[0])
         if self.sees("\\"):
-            self.at = min(start + 2, len(self.text))
-            return Word.marked((self.text[start + 1 : self.at] or "\\").strip("\n"))
+            self.at += 2
+            if self.at > len(self.text):  # Bash keeps or drops it, depending on the lines before.
+                raise Unreadable("it ends in a backslash")
+            return Word.marked(self.text[start + 1].strip("\n"))
         if self.sees("'"):
             self.at = self.text.find("'", start + 1) + 1
             if not self.at:
