@@ -169,7 +169,7 @@ def codex_trust(file: Path, text: str, hooks: list[Entry]) -> list[Entry]:
         canonical = json.dumps(identity, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
         trust = {"trusted_hash": f"sha256:{hashlib.sha256(canonical.encode()).hexdigest()}"}
         for _, _, group, _, index in entry.places(text):
-            tables.append(TomlTable(("hooks", "state", f"{file}:{event}:{group}:{index}"), trust))
+            tables.append(TomlTable(("hooks", "state", f"{file}:{event}:{group}:{index}"), trust, may_be_reused=True))
     return tables
 
 

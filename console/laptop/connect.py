@@ -115,11 +115,12 @@ def _set_up(application: Application, url: str, key: str, dry_run: bool) -> bool
         server += hooks
     elif hooks or hooks_file in settings_files.changed_paths():
         hooks_text = _change(hooks_file, hooks, key, dry_run)
-    if application.client == "codex" and hooks and hooks_text:
-        server += applications.codex_trust(hooks_file, hooks_text, hooks)
-    if _change(mcp_file, server, key, dry_run) is None:
+    trust = applications.codex_trust(hooks_file, hooks_text or "", hooks) if application.client == "codex" else []
+    if _change(mcp_file, server + trust, key, dry_run) is None:
+        if trust:
+            print("  Codex skips these hooks until you trust them under /hooks.")
         return False
-    if application.client == "codex" and hooks and hooks_text:
+    if trust:
         print("  That marks these hooks, and no others, as trusted. If Codex asks about them, trust them under /hooks.")
     if by_reference:
         print(f"  That file is in a git repository, so it gets no key. Where {application.title} starts,")

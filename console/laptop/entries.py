@@ -92,15 +92,18 @@ def _is_ours(hook: Any) -> bool:
 
 @dataclass
 class TomlTable:
-    """A table in a TOML file."""
+    """A table in a TOML file. With `may_be_reused`, one that has other values by now is no longer ours."""
 
     keys: tuple[str, ...]
     values: Json
+    may_be_reused: bool = False
 
     def add(self, text: str) -> str:
         return toml_edits.put(text, self.keys, self.values)
 
     def remove(self, text: str, original: str) -> str:
+        if self.may_be_reused and toml_edits.get(text, self.keys) != self.values:
+            return text
         return toml_edits.put(text, self.keys, toml_edits.get(original, self.keys))
 
 

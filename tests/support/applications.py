@@ -30,8 +30,18 @@ def _claude_code(home, url):
     return ["claude", "-p", "Go.", "--allowedTools", "mcp__toolcrib,Bash,Read,Write"], env
 
 
+def _codex_models(home):
+    """Write a catalog that has the scripted model, since Codex offers `apply_patch` only to a model that it knows."""
+    env = {"HOME": str(home), "PATH": os.environ["PATH"]}
+    listed = subprocess.run([PROGRAMS / "codex", "debug", "models", "--bundled"], env=env, capture_output=True)
+    model = next(model for model in json.loads(listed.stdout)["models"] if not model.get("tool_mode"))
+    write(home / "models.json", json.dumps({"models": [model | {"slug": "scripted", "supports_search_tool": False}]}))
+    return str(home / "models.json")
+
+
 def _codex(home, url):
     settings = {
+        "model_catalog_json": _codex_models(home),
         "model": "scripted",
         "model_provider": "scripted",
         "sandbox_mode": "danger-full-access",  # Its sandbox cannot start in a container.

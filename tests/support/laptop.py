@@ -1,11 +1,14 @@
 """A developer's machine: a scratch HOME, and the `toolcrib` program run as a hook or to connect."""
 
 import json
+import ssl
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from tests.support.services import program
 
 TOOLCRIB = [str(Path(sys.executable).with_name("toolcrib"))]
 
@@ -13,14 +16,14 @@ TOOLCRIB = [str(Path(sys.executable).with_name("toolcrib"))]
 class Laptop:
     """`variables` are added to an environment that has nothing else of this machine's."""
 
-    def __init__(self, home, program=TOOLCRIB, **variables):
-        self.home, self.program = Path(home), program
+    def __init__(self, home, command=TOOLCRIB, **variables):
+        self.home, self.command = Path(home), command
         self.home.mkdir(parents=True, exist_ok=True)
         self.env = {"HOME": str(home), "PATH": "/usr/bin:/bin", **variables}
 
     def run(self, *words, input="", **variables):
         options = {"env": self.env | variables, "cwd": self.home, "capture_output": True, "text": True, "timeout": 60}
-        return subprocess.run([*self.program, *words], input=input, **options)
+        return subprocess.run([*self.command, *words], input=input, **options)
 
     def hook(self, client, payload, *options, **variables):
         return self.run("hook", client, *options, input=json.dumps(payload), **variables)
@@ -37,6 +40,17 @@ class Laptop:
 
     def kept_hooks(self):
         return sorted(self.home.glob(".config/toolcrib/outages/*/[0-9]*"))
+
+
+def tls_context(folder):
+    """A server's context for 127.0.0.1, whose certificate is `cert.pem` in the folder."""
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "key.pem"]
+    command = [program("openssl"), "req", "-x509", *key, *subject, "-out", "cert.pem"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "cert.pem", folder / "key.pem")
+    return context
 
 
 class StubGateway(ThreadingHTTPServer):
