@@ -55,6 +55,7 @@ class ReceiptFilters(BaseModel):
 
     session: StrippedText = Field("", description="A session's id, or its last six or more characters.")
     state: Annotated[StateFilter, _Stripped] = ""
+    via: Literal["mcp", "api", "hook", ""] = Field("", description="How the call came.")
     agent: StrippedText = ""
     user: Text = ""
     person: StrippedText = Field("", description="The verified person.")
@@ -154,8 +155,10 @@ class ReceiptFilters(BaseModel):
         return Q(**{lookup: bound for lookup, bound in bounds.items() if bound})
 
     def _unindexed(self) -> Q:
-        """Return the conditions that no index serves: the error code, the key, the upstream and the text search."""
+        """Return the conditions that no index serves: the error code, `via`, the key, the upstream and the text."""
         wanted = Q(error_code=self.error) if self.error else Q()
+        if self.via:
+            wanted &= Q(via=self.via)
         if self.key:
             wanted &= Q(key_id=self.key) | Q(key_label=self.key)
         if self.upstream:  # On SQLite, `startswith` would ignore case.

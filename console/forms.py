@@ -12,7 +12,7 @@ from django import forms
 from django.utils.dateparse import parse_datetime
 
 from console import local_time
-from tooling.core.config_schema import BUILTIN_GROUPS
+from tooling.core.config_schema import BUILTIN_GROUPS, HOOK_DEADLINE_SECONDS, AgentSpec
 from tooling.core.errors import RequestError
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import Effect
@@ -104,6 +104,8 @@ class EntryForm(forms.Form):
     version = forms.IntegerField(widget=forms.HiddenInput, min_value=0)
     name = forms.CharField(help_text="Letters, digits, _ and -. It cannot be changed later.")
 
+    empty_if_unset: tuple[str, ...] = ()  # the keys for which no value means something other than their default
+
     def __init__(self, data: Any, snapshot: ConfigSnapshot, name: str, spec: Json, version: int) -> None:
         """Build the form for an entry. `name` is empty for a new one, and `spec` has its defaults filled in."""
         super().__init__(data, initial=self.initial_values(spec) | {"version": version})
@@ -155,7 +157,14 @@ class AgentForm(EntryForm):
     )
     attended = _flag("Attended", "Somebody is there to approve its calls. If not, tools that always ask are hidden.")
     project = forms.CharField(help_text="Agents of one project share promoted dynamic tools.")
-    hold = SecondsField(label="Hold, in seconds", help_text="How long an MCP request waits for a held or long call.")
+    hold = SecondsField(
+        required=False,
+        label="Hold, in seconds",
+        help_text="How long an MCP request or a hook waits for a held or long call. If it is empty, an MCP request"
+        f" waits {AgentSpec().hold:g} s, and a hook as long as its application allows.",
+    )
+
+    empty_if_unset = ("hold",)
 
     def adapt(self, snapshot: ConfigSnapshot, name: str) -> None:
         self._set_choices("groups", (group for group in snapshot.group_names if group != "capabilities"))
@@ -271,6 +280,34 @@ class UpstreamForm(EntryForm):
             "headers": _parse_headers(values["headers"]),
             "oauth": None if oauth["grant"] == "none" else oauth,
         }
+
+
+class HooksUpstreamForm(EntryForm):
+    """An `[upstreams.NAME]` entry for coding agents' hooks."""
+
+    hooks = forms.BooleanField(widget=forms.HiddenInput)
+    keep_results = _flag("Keep results", "They are developers' files and commands' output. Any viewer can read them.")
+    keep_prompts = _flag("Keep prompts", "Otherwise a timeline has only the time and length of each.")
+    on_outage = _choice(
+        "While the gateway cannot be reached",
+        deny="deny: no call runs",
+        allow="allow: calls run with no rule, and are recorded afterwards",
+    )
+    deadline = SecondsField(
+        required=False,
+        label="Deadline, in seconds",
+        help_text=f"A call with no report by then ends as unreported. Empty for {HOOK_DEADLINE_SECONDS}.",
+    )
+    enabled = _flag("Enabled")
+
+    empty_if_unset = ("deadline",)
+
+    def initial_values(self, spec: Json) -> Json:
+        return spec | {"hooks": True}
+
+    def adapt(self, snapshot: ConfigSnapshot, name: str) -> None:
+        if not name:
+            del self.fields["enabled"]
 
 
 def _parse_headers(lines: list[str]) -> dict[str, str]:

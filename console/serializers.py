@@ -10,6 +10,7 @@ from pydantic import Field
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
 from tooling.models import Event, Receipt, Revision
+from tooling.models.ledger import Via
 from tooling.sessions import catalogs
 
 Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
@@ -33,6 +34,10 @@ class ReceiptOut:
 
     id: str
     state: str
+    via: Annotated[
+        str,
+        Field(description="mcp, api or hook. With hook the application ran the call, and the outcome is its report."),
+    ]
     tool: str
     upstream: str | None
     arguments: Annotated[Json, Field(description="Redacted.")]
@@ -76,9 +81,11 @@ def receipt_document(receipt: Receipt) -> Json:
     passes through here, and Pydantic would validate and copy the arguments and the result.
     """
     has_error = receipt.error_code and not receipt.is_open
+    can_expire = receipt.state == State.HELD or (receipt.state == State.QUEUED and receipt.via == Via.HOOK)
     out = ReceiptOut(
         id=receipt.id,
         state=receipt.state,
+        via=receipt.via,
         tool=receipt.tool,
         upstream=receipt.upstream or None,
         arguments=receipt.arguments,
@@ -105,7 +112,7 @@ def receipt_document(receipt: Receipt) -> Json:
         call_id=receipt.call_id or None,
         trace_id=receipt.trace_id or None,
         created_at=receipt.created_at.isoformat(),
-        expires_at=_iso(receipt.due_at) if receipt.state == State.HELD else None,
+        expires_at=_iso(receipt.due_at) if can_expire else None,
         finished_at=_iso(receipt.finished_at),
         link=receipt.link,
     )

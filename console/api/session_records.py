@@ -10,6 +10,7 @@ from console import filters
 from console.api.admin import ById
 from tooling.core.jsontext import Json
 from tooling.models import Session
+from tooling.models.sessions import SessionKind
 from tooling.sessions import drifted
 
 
@@ -40,6 +41,16 @@ class PendingDriftOut:
 
 
 @dataclass
+class ConversationOut:
+    """A coding agent's conversation, as its hooks describe it."""
+
+    application: str
+    id: Annotated[str, Field(description="The application's own id for it.")]
+    project: str
+    listing_session: Annotated[str | None, Field(description="The MCP session that lists its tools.")]
+
+
+@dataclass
 class SessionRecordOut:
     """One conversation of an agent."""
 
@@ -48,7 +59,8 @@ class SessionRecordOut:
     user: Annotated[str | None, Field(description="The agent's claim.")]
     person: Annotated[str | None, Field(description="Whom Toolcrib verified. Null on a shared key.")]
     label: str
-    kind: Annotated[str, Field(description="api, handshake or standing.")]
+    kind: Annotated[str, Field(description="api, handshake, standing or conversation.")]
+    conversation: ConversationOut | None
     client: Annotated[Json | None, Field(description="The `clientInfo` that an MCP client declared.")]
     key: str
     parent: str | None
@@ -71,6 +83,13 @@ def _drift(session: Session, finder: drifted.DriftFinder) -> PendingDriftOut | N
     return PendingDriftOut(added, removed, changed, found.fresh.id)
 
 
+def _conversation(session: Session) -> ConversationOut | None:
+    if session.kind != SessionKind.CONVERSATION:
+        return None
+    found = session.conversation
+    return ConversationOut(found.client, found.client_id, found.project, found.listing_session_id)
+
+
 def described(session: Session, finder: drifted.DriftFinder) -> SessionRecordOut:
     return SessionRecordOut(
         id=session.id,
@@ -79,6 +98,7 @@ def described(session: Session, finder: drifted.DriftFinder) -> SessionRecordOut
         person=session.person or None,
         label=session.label,
         kind=session.kind,
+        conversation=_conversation(session),
         client=session.client.get("clientInfo"),
         key=session.credential_id,
         parent=session.parent_id,

@@ -49,6 +49,10 @@ class UpstreamSettingsOut:
     command: str | None
     args: list[str]
     module: str | None
+    hooks: bool
+    keep_results: bool
+    keep_prompts: bool
+    on_outage: str
     headers: list[str]
     env: list[str]
     oauth: Annotated[str | None, Field(description="The grant: browser or client_credentials.")]
@@ -136,12 +140,16 @@ def get_upstream(request: ApiRequest, name: str) -> UpstreamDetailOut:
         command=spec.command,
         args=spec.args,
         module=spec.module,
+        hooks=spec.hooks,
+        keep_results=spec.keep_results,
+        keep_prompts=spec.keep_prompts,
+        on_outage=spec.on_outage,
         headers=list(spec.headers),
         env=list(spec.env),
         oauth=spec.oauth.grant if spec.oauth else None,
         trust_annotations=spec.trust_annotations,
         on_change=spec.on_change,
-        deadline=spec.deadline,
+        deadline=spec.deadline_seconds,
         isolation=spec.isolation,
     )
     return UpstreamDetailOut(

@@ -16,11 +16,12 @@ import django
 import httpx2
 from django.core.management import call_command
 
-from console.demo import scenarios
+from console.demo import coding_agent, scenarios
 from tooling.core.roles import Role
 
 TOUR = """
-Three requests wait in the inbox, one write is in doubt, a check has flipped and a changed tool is in quarantine.
+Four requests wait in the inbox, one write is in doubt, a check has flipped and a changed tool is in quarantine.
+The session "Claude Code in shop" is a coding agent's conversation, with its shell commands and edits.
 
   Console:  {url}
   Login:    admin
@@ -46,7 +47,8 @@ def set_up_home(home: Path) -> tuple[dict[str, str], str]:
     actor = apply.COMMAND_LINE
     files.apply_file(home / "toolcrib.toml")
     users.add("demo-script", Role.ADMIN, actor)
-    keys = {agent: credentials.issue(CredentialKind.AGENT, agent, actor) for agent in ("support", "triage", "analyst")}
+    agents = ("support", "triage", "analyst", "dev")
+    keys = {agent: credentials.issue(CredentialKind.AGENT, agent, actor) for agent in agents}
     keys["script"] = credentials.issue(CredentialKind.USER, "demo-script", actor)
     password = users.add("admin", Role.ADMIN, actor)
     users.set_password(users.named("admin"), actor, password)  # So that the visitor does not have to replace it.
@@ -64,6 +66,7 @@ async def run_scenarios(client: scenarios.DemoClient, password: str) -> None:
     click.echo("The scripted agents are at work…")
     try:
         await scenarios.run_all(client)
+        await coding_agent.fix_a_bug(client)
     except Exception:
         logging.exception("The demo's script failed")
         os.kill(os.getpid(), signal.SIGTERM)

@@ -176,6 +176,9 @@ async def _upstreams(snapshot: ConfigSnapshot, *, served: bool) -> list[tuple[st
 async def _upstream(snapshot: ConfigSnapshot, name: str) -> Finding:
     """Check that an upstream lists its tools."""
     spec = snapshot.upstreams[name]
+    if spec.hooks:
+        outage = "run, and are recorded afterwards" if spec.on_outage == "allow" else "are denied"
+        return Finding(Level.OK, f"It takes coding agents' hooks. In an outage their calls {outage}.")
     driver = drivers.for_upstream(spec)
     seconds = driver.list_timeout(spec)
     secret_values.open_scope()

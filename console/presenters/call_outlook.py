@@ -31,6 +31,7 @@ class Outlook(NamedTuple):
     rule: Rule | None = None  # the one that would decide
     conditional: tuple[Rule, ...] = ()  # the rules that may decide otherwise, by its arguments or its session
     causes: tuple[EventSummary, ...] = ()
+    is_hook: bool = False
 
 
 def find_tool(snapshot: ConfigSnapshot, name: str) -> Tool | None:
@@ -96,7 +97,7 @@ def _outlook(
     if entry is None:
         return Outlook(agent, Outcome.DENY)
     tool = snapshot.tools[entry.key]
-    if not entry.usable or tool.manifest is None:
+    if not (entry.usable or entry.reason.code == "hook") or tool.manifest is None:
         return Outlook(agent, Outcome.DENY, entry.reason)
     if reason := visibility.check_live(snapshot, agent, tool.key, tool.manifest, time.time(), person=person):
         return Outlook(agent, Outcome.DENY, reason)
@@ -106,7 +107,8 @@ def _outlook(
     decision = authorize(snapshot, call, time.time(), none_holds)
     data = (decision.refusal and decision.refusal.data) or {}
     reason = Reason(data["reason"], data["evidence"]) if data else None
-    return Outlook(agent, decision.outcome, reason, decision.ruling and decision.ruling.rule, conditional)
+    rule = decision.ruling.rule if decision.ruling else None
+    return Outlook(agent, decision.outcome, reason, rule, conditional, is_hook=tool.manifest.is_hook)
 
 
 def interruption_topics(snapshot: ConfigSnapshot, name: str, agents: Iterable[str]) -> Iterator[Topic]:

@@ -54,6 +54,10 @@ class ReasonRow(NamedTuple):
     omitted: int
     tools: list[tuple[CatalogEntry, str | None]]
 
+    @property
+    def part(self) -> str:
+        return _part(self.first)
+
 
 @dataclass
 class ShiftRow:
@@ -92,7 +96,7 @@ def summary(catalog: Catalog) -> Summary:
     return Summary(
         len(catalog.entries),
         len(catalog.entries) - sum(codes[code] for code in _UNGRANTED),
-        len(catalog.listed) + len(undisclosed),
+        len(catalog.listed) + len(undisclosed) + codes["hook"],
         len(catalog.listed),
         _cost(catalog.listed),
         _cost(undisclosed),
@@ -103,7 +107,9 @@ def summary(catalog: Catalog) -> Summary:
 
 
 def _rank(entry: CatalogEntry) -> int:
-    """Order visible tools first, then those that a fault hides, then those hidden on purpose."""
+    """Order an application's own tools first, then visible ones, those that a fault hides, and the other hidden."""
+    if entry.reason.code == "hook":
+        return -1
     if entry.visible:
         return 0
     if entry.reason.code in _LAST:
@@ -129,9 +135,16 @@ def _blocker(entries: list[CatalogEntry]) -> Reason | None:
     return entries[0].reason if blocked else None
 
 
+def _part(entry: CatalogEntry) -> str:
+    """Return the part of the table that an entry is in."""
+    if entry.reason.code == "hook":
+        return "hook"
+    return "shown" if entry.visible else "hidden"
+
+
 def _matches(entry: CatalogEntry, words: list[str], reason: str, group: str) -> bool:
     """Return whether an entry passes the table's filters."""
-    if reason not in ("", entry.reason.code, "shown" if entry.visible else "hidden"):
+    if reason not in ("", entry.reason.code, _part(entry)):
         return False
     return (not group or group in entry.groups) and all(word in f"{entry.name} {entry.key}".lower() for word in words)
 

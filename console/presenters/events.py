@@ -4,7 +4,7 @@ import difflib
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import date
+from datetime import date, datetime
 from functools import cached_property
 
 from django.urls import reverse
@@ -12,7 +12,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 
-from console.templatetags.console import one_line
+from console.templatetags.console import exact, one_line
 from console.templatetags.links import entry_link, entry_url, id_link
 from tooling.config import snapshot_store
 from tooling.core.jsontext import Json
@@ -39,6 +39,7 @@ SENTENCES = {
     "call.cancelled": "{who} cancelled {call}.",
     "call.reconciled": "{who} found that {call} {verb}.",
     "call.expired": "Nobody decided on {call} in time.",
+    "call.unreported": "The application never reported on {call}.",
     "call.unknown": "The outcome of {call} became unknown.",
     "grant.made": "{who} allowed {tool}, with any arguments, in {session}.",
     "grant.revoked": "{who} revoked the grant of {tool} to {session}.",
@@ -46,6 +47,7 @@ SENTENCES = {
     "session.revised": "{who} {verb} {session}, which made revision {revision}.",
     "session.unchanged": "{who} {verb} {session}, which left its list as it was.",
     "session.activated": "{who} activated {groups} in {session}.",
+    "session.prompted": "{verb} a prompt of {characters} characters{outage}.",
     "session.ended": "{who} {verb} {session}.",
     "dynamic.defined": "{who} approved version {version} of {subject}, for {scope}.",
     "dynamic.promoted": "{who} promoted version {version} of {subject} to {scope}.",
@@ -162,8 +164,17 @@ class EventSummary:
             fields["session"] = "this session" if self._in_session else named
         fields["kind"] = one_line(event.kind)
         fields["about"] = fields["subject"] or fields["call"] or fields["session"] or "the installation"
-        text = SENTENCES.get(event.kind, "{who} caused <code>{kind}</code> on {about}.").format_map(fields)
+        if at := self.data.get("outage_at"):
+            fields["outage"] = f", during an outage at {exact(datetime.fromisoformat(at))}"
+        text = self._wording().format_map(fields)
         return mark_safe(text[0].upper() + text[1:])  # Every field was escaped above.
+
+    def _wording(self) -> str:
+        """Return the event's sentence, with its fields still to fill."""
+        approvals = Event.objects.filter(receipt_id=self.event.receipt_id, kind="call.approved")
+        if self.event.kind == "call.expired" and approvals.exists():
+            return "The approval of {call} expired, because the agent did not make the call again in time."
+        return SENTENCES.get(self.event.kind, "{who} caused <code>{kind}</code> on {about}.")
 
     def _who(self) -> str:
         """Name the actor: a person, the command line, the agent or the gateway."""
@@ -177,6 +188,7 @@ class EventSummary:
         """Return the words that depend on the event's data, for the sentences that have a `{verb}`."""
         data = self.data
         refreshed = "refreshed" if "refresh" in str(data.get("cause")) else "added tools to"
+        revised = "updated the tools of" if data.get("cause") in ("hook", "listed") else refreshed
         return {
             "config.changed": _change_verb(data),
             "config.applied": ", which is locked" if data.get("locked") else "",
@@ -184,8 +196,9 @@ class EventSummary:
             "check.flipped": "began to pass" if data.get("ok") else "began to fail",
             "tool.quarantined": "appeared" if data.get("new") else "changed upstream",
             "call.reconciled": "was applied" if data.get("applied") else "was not applied",
-            "session.revised": refreshed,
+            "session.revised": revised,
             "session.unchanged": "refreshed" if refreshed == "refreshed" else "activated a group in",
+            "session.prompted": "The user wrote" if data.get("from_person") else "The application sent",
             "session.ended": "ended",
             "sign_in.ended": one_line(str(data.get("cause")).replace("_", " ")),
             "user.changed": "active" if data.get("active") else "deactivated",
@@ -210,6 +223,11 @@ class EventSummary:
     def note(self) -> str:
         """Return what the person wrote, or what the probe reported."""
         return str(self.data.get("note") or self.data.get("detail") or "")
+
+    @property
+    def prompt(self) -> str:
+        """Return the text of a user's prompt, if it was kept."""
+        return str(self.data.get("text", "")) if self.event.kind == "session.prompted" else ""
 
     @cached_property
     def diff(self) -> list[tuple[str, str]]:

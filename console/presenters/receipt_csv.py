@@ -14,7 +14,7 @@ COLUMNS = (
     "id", "created_at", "finished_at", "state", "agent", "user", "session_id", "tool", "effect", "rule", "rule_version",
     "approver", "error_code", "error_message", "upstream_ms", "trace_id", "arguments",
     "created_at_local", "finished_at_local", "time_zone", "upstream", "approved_by", "reconciler", "matched_in",
-    "matched_text", "key_id", "key_label", "person",
+    "matched_text", "key_id", "key_label", "person", "via",
 )  # fmt: skip
 CELL_UNITS = 32_000  # Excel's limit is 32,767 UTF-16 code units. The rest is room for `CUT_MARK`.
 CUT_MARK = "…[cut: the JSON Lines export has all of it]"

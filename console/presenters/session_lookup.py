@@ -19,7 +19,7 @@ Filters = dict[str, Any]  # the fields of `SessionFilters`
 
 def with_counts() -> QuerySet[Session]:
     """Return all sessions, with the numbers of tools in their catalogs."""
-    return Session.objects.select_related("catalog", "credential__person").defer("catalog__packed")
+    return Session.objects.select_related("catalog", "credential__person", "conversation").defer("catalog__packed")
 
 
 def of_person(name: str) -> Q:

@@ -193,7 +193,8 @@ def answer(tool: str, agent: str, user: str, person: str, on: date, cursor: str)
     listed = next((finding.entry.name for finding in findings if finding.entry), next(known, tool))
     filters = ReceiptFilters.model_validate({"tool": listed, "since": day.start, "until": day.end, **who})
     refusals = _refusal_findings(filters.receipts(), tool_key, day)
-    hidden = {s.session for f in findings if not (f.entry and f.entry.visible) for s in f.periods}
+    hooked = [f for f in findings if f.entry and f.entry.reason.code == "hook"]
+    hidden = {s.session for f in findings if f not in hooked and not (f.entry and f.entry.visible) for s in f.periods}
     agents = {who["agent"]} if "agent" in who else {finding.agent for finding in findings}
     interrupting = set(call_outlook.interruption_topics(snapshot, tool, agents))
     if person:
@@ -204,6 +205,7 @@ def answer(tool: str, agent: str, user: str, person: str, on: date, cursor: str)
         "findings": findings,
         "sessions": len(session_ids),
         "hidden": len(hidden),
+        "hooked": len({s.session for f in hooked for s in f.periods}),
         "page": session_ids,
         "refusals": refusals,
         "refused": sum(len(finding.receipts) for finding in refusals),

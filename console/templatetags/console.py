@@ -17,7 +17,7 @@ from tooling.core.receipt_states import Effect, State
 register = template.Library()
 
 _TONES: dict[str, tuple[str, ...]] = {
-    "good": (State.SUCCEEDED, "passing", "shown", "active", "allow", "delivered", "up", *reasons.VISIBLE),
+    "good": (State.SUCCEEDED, "passing", "shown", "active", "allow", "delivered", "up", "hook", *reasons.VISIBLE),
     "wait": (State.HELD, "ask", "quarantined", "paused", "drift", Effect.WRITE, "pending"),
     "busy": (State.QUEUED, State.RUNNING, Effect.IDEMPOTENT),
     "bad": (

@@ -8,7 +8,7 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.urls import reverse
 
-from console.forms import FORMS, EntryForm
+from console.forms import FORMS, EntryForm, HooksUpstreamForm
 from console.presenters import catalog_table
 from console.templatetags.links import entry_url
 from console.views.base import PageRequest, page, redirect_back
@@ -184,14 +184,18 @@ def edit(request: PageRequest, kind: str, name: str = "") -> HttpResponse:
         editable_entry(snapshot, kind, name) if name else {"kind": kind, "word": kind.removesuffix("s")}
     )
     row: ConfigEntry | None = found.get("entry")
-    spec = {key: field.default for key, field in KINDS[kind].model_fields.items()} | (row.spec if row else {})
+    stated = row.spec if row else {}
+    is_hooks = kind == "upstreams" and bool(stated.get("hooks") if name else (request.POST or request.GET).get("hooks"))
+    form_class = HooksUpstreamForm if is_hooks else FORMS[kind]
+    defaults = {key: field.default for key, field in KINDS[kind].model_fields.items()}
+    spec = defaults | dict.fromkeys(form_class.empty_if_unset) | stated
     posted = request.POST if request.method == "POST" else None
-    form = FORMS[kind](posted, snapshot, name, spec, row.version if row else 0)
+    form = form_class(posted, snapshot, name, spec, row.version if row else 0)
     if posted is None:
-        return render(request, "catalog/edit.html", found | {"form": form})
+        return render(request, "catalog/edit.html", found | {"form": form, "is_hooks": is_hooks})
     if not name:
         require_free_name(kind, posted.get("name", "").strip())
-    if "test" in posted and kind == "upstreams" and not name:
+    if "test" in posted and kind == "upstreams" and not (name or is_hooks):
         return _test_connection(request, form)
     values = form.values()
     changeset = ChangeSet()

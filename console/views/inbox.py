@@ -22,6 +22,7 @@ from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
 from tooling.core.roles import Right
 from tooling.models import Person, Receipt
+from tooling.models.ledger import Via
 from tooling.models.sessions import GRANT_MINUTES
 
 ROWS = 50
@@ -176,6 +177,8 @@ def decide(request: PageRequest, id: str) -> HttpResponse:
         State.HELD: f"Your vote for {receipt.tool} is in. It waits for other people.",
         State.DENIED: f"Denied {receipt.tool}.",
     }[State(receipt.state)]
+    if receipt.state == State.QUEUED and receipt.via == Via.HOOK:
+        done += " Its hook starts it, or else the agent's retry within 15 minutes."
     if request.POST.get("own"):
         return redirect_back(request, done, reverse("me"))
     if not request.POST.get("advance") or Right.READ not in request.user.rights:

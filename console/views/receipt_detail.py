@@ -14,6 +14,7 @@ from django.utils import timezone
 from django_htmx.http import HttpResponseClientRefresh
 
 from console import filters
+from console.presenters import outages
 from console.serializers import event_document, receipt_document
 from console.views.base import PageRequest, page, redirect_back
 from console.views.inbox import request_context
@@ -23,6 +24,7 @@ from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
 from tooling.core.roles import Right
 from tooling.models import Event, Receipt
+from tooling.models.ledger import Via
 
 RESULT_CHARACTERS = 100_000
 RESULT_BLOCKS = 50
@@ -42,6 +44,16 @@ _EVENT_TITLES = {
     "call.awaited": "Its agent asked for the result",
     "call.resent": "Its agent sent the same call, and got this receipt",
     "call.late_outcome": "An answer came too late",
+}
+# The gateway neither sends a hook's call nor sees how it ends.
+_HOOK_PHASES = _PHASES | {State.QUEUED: ("Wait for the hook", "plain"), State.RUNNING: ("Wait for the report", "busy")}
+_HOOK_EVENT_TITLES = _EVENT_TITLES | {
+    "call.running": "Left to the application to run",
+    "call.succeeded": "The application reported success",
+    "call.failed": "The application reported a failure",
+    "call.unreported": "No report came in time",
+    "call.resent": "Its hook came again, and got this receipt",
+    "call.late_outcome": "The application's report came too late",
 }
 
 
@@ -82,17 +94,19 @@ def _bars(receipt: Receipt, events: list[Event]) -> list[Bar]:
         return []
     origin = phases[0][1]
     percent_per_second = 100 / max((phases[-1][2] - origin).total_seconds(), 1e-6)
+    styles = _HOOK_PHASES if receipt.via == Via.HOOK else _PHASES
     bars = []
     for state, start, end in phases:
         seconds = (end - start).total_seconds()
         width = max(seconds * percent_per_second, 1)
         left = min((start - origin).total_seconds() * percent_per_second, 100 - width)
-        bars.append(Bar(*_PHASES[state], left, width, seconds * 1000))
+        bars.append(Bar(*styles[state], left, width, seconds * 1000))
     return bars
 
 
-def _step(event: Event, first: Event) -> Step:
-    title = _EVENT_TITLES.get(event.kind, event.kind.removeprefix("call.").capitalize())
+def _step(receipt: Receipt, event: Event, first: Event) -> Step:
+    titles = _HOOK_EVENT_TITLES if receipt.via == Via.HOOK else _EVENT_TITLES
+    title = titles.get(event.kind, event.kind.removeprefix("call.").capitalize())
     return Step(event, title, (event.at - first.at).total_seconds() * 1000)
 
 
@@ -147,11 +161,13 @@ def show(request: PageRequest, id: str) -> HttpResponse:
     response = _response(receipt)
     context = {
         "error_is_in_result": any(receipt.error_message in block.text for block in response["blocks"]),
-        "events": [_step(event, events[0]) for event in events],
+        "events": [_step(receipt, event, events[0]) for event in events],
         "bars": _bars(receipt, events),
         "approved": any(event.kind == "call.approved" for event in events),
         "rule": _rule_at_the_time(receipt) if receipt.rule else None,
         "inner": filters.brief(Receipt.objects.filter(parent=id).order_by("id"))[:100],
+        "outage": outages.of([receipt]).get(id),
+        "late_outcome": next((event.data.get("outcome") for event in events if event.kind == "call.late_outcome"), ""),
         "cancellable": receipt.can_be_cancelled,
         "trace_url": receipt.trace_id and settings.TRACE_URL.replace("{trace_id}", receipt.trace_id),
     }

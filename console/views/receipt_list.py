@@ -22,6 +22,7 @@ from tooling.config import snapshot_store
 from tooling.core import jsontext, receipt_states
 from tooling.core.roles import Right
 from tooling.models import Receipt
+from tooling.models.ledger import Via
 from tooling.runtime import concurrency
 
 ROWS = 50
@@ -94,6 +95,7 @@ def index(request: PageRequest) -> HttpResponse:
     # The live tail asks only for receipts from its last row on. The second allows for an id made before `created_at`.
     tail_since = (receipts[-1].created_at if receipts else timezone.now()) - timedelta(seconds=1)
     context |= {
+        "vias": ((Via.MCP, "MCP"), (Via.API, "The REST API"), (Via.HOOK, "A hook")),
         "states": receipt_states.STATES,
         "agents": list(snapshot.agents)[:200],
         "upstreams": list(snapshot.upstreams)[:200],

@@ -12,6 +12,7 @@ from django.shortcuts import render
 from django.urls import reverse
 
 from console import pasted
+from console.templatetags.hook_calls import application
 from console.templatetags.links import entry_url, tool_url
 from console.views.base import PageRequest, page
 from tooling.accounts import credentials
@@ -20,7 +21,7 @@ from tooling.core import tool_names
 from tooling.core.errors import RequestError
 from tooling.core.roles import Right
 from tooling.core.snapshot import ConfigSnapshot
-from tooling.models import Credential, Manifest, Person, Receipt, Revision, Session
+from tooling.models import Conversation, Credential, Manifest, Person, Receipt, Revision, Session
 
 MATCHES = 10  # of each kind
 CHARACTERS = 500
@@ -46,9 +47,10 @@ def _receipts(rows: QuerySet[Receipt]) -> Iterator[Match]:
 
 def _sessions(rows: QuerySet[Session]) -> Iterator[Match]:
     """Yield a result for each of the first sessions."""
-    for id, label, agent, person, user, at in rows.values_list("id", "label", "agent", "person", "user", "created_at")[
-        :MATCHES
-    ]:
+    own = ("id", "label", "agent", "person", "user", "created_at")
+    found = rows.values_list(*own, "conversation__client", "conversation__project")[:MATCHES]
+    for id, label, agent, person, user, at, client, project in found:
+        label = f"{application(client)} in {project}" if client else label
         about = f"{label} · {agent}" if label else agent
         if person:
             about += f", signed in as {person}"
@@ -147,6 +149,8 @@ def _by_name(text: str, snapshot: ConfigSnapshot) -> Iterator[Match]:
     for user in users.order_by("user")[:MATCHES]:
         yield Match("End users", user, reverse("sessions-list", query={"user": user}))
     yield from _sessions(Session.objects.filter(label__icontains=text).order_by("-id"))
+    conversations = Conversation.objects.filter(Q(client_id__icontains=text) | Q(project__icontains=text))
+    yield from _sessions(Session.objects.filter(id__in=conversations.values("pk")).order_by("-id"))
     yield from _keys(Credential.objects.filter(Q(hint=text.lstrip("….")) | Q(label__icontains=text)))
 
 

@@ -11,8 +11,9 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.utils import timezone
 
+from console import filters
 from console.forms import validated
-from console.presenters import paging
+from console.presenters import outages, paging
 from console.presenters.events import EventSummary
 from console.views.base import PageRequest, page
 from tooling import sessions
@@ -32,6 +33,7 @@ _TONES: dict[str, str] = {
     State.QUEUED: "busy",
     State.RUNNING: "busy",
     State.UNKNOWN: "doubt",
+    State.UNREPORTED: "plain",
 }
 
 
@@ -66,7 +68,7 @@ def _timed_by_id(rows: Iterable[Receipt | Session], kind: ItemKind) -> Iterator[
 def _items(session: Session, since: datetime) -> list[Item]:
     """Merge the first `ROWS` + 1 items of each kind, which must include the first `ROWS` + 1 overall."""
     first = slice(ROWS + 1)
-    receipts = session.receipts.filter(id__gte=ids.floor("rcp", since)).order_by("id").defer("result", "approval")
+    receipts = filters.brief(session.receipts.filter(id__gte=ids.floor("rcp", since))).order_by("id").defer("approval")
     calls = list(receipts[first])
     children = session.children.filter(id__gte=ids.floor("ses", since)).order_by("id")
     revisions = session.revisions.filter(at__gte=since).order_by("number")
@@ -99,6 +101,7 @@ def _described(session: Session, items: list[Item]) -> Iterator[dict[str, Any]]:
     catalog_of = {number: catalogs.load(id) for number, id in stored}
     decided = [item.row.receipt_id or "" for item in items if item.kind == ItemKind.EVENT]
     tools = dict(Receipt.objects.filter(id__in=["", *decided]).values_list("id", "tool"))
+    outage_of = outages.of(item.row for item in items if item.kind == ItemKind.CALL)
     for at, kind, row in items:
         more: dict[str, Any] = {}
         if kind == ItemKind.EVENT:
@@ -109,6 +112,7 @@ def _described(session: Session, items: list[Item]) -> Iterator[dict[str, Any]]:
                 "listed": len(catalog.listed),
                 "entry": catalog.by_name.get(row.tool),
                 "tone": _TONES.get(row.state, "bad"),
+                "outage": outage_of.get(row.id),
             }
         elif kind == ItemKind.REVISION:
             catalog = catalog_of[row.number]

@@ -99,6 +99,7 @@ def show(request: PageRequest, id: str) -> HttpResponse:
         "inactive": set(catalog.groups) - set(sessions.active_groups(session, listed_only=True)) if live else (),
         "receipts": filters.brief(session.receipts.all()).order_by("-id")[:10],
         "children": session_lookup.with_counts().filter(parent=session).order_by("-id")[:10],
+        "conversations": session_lookup.with_counts().filter(conversation__listing_session_id=id).order_by("-id")[:20],
         "grants": session.grants.in_force().order_by("-id"),
         "refused_now": previews.refused_now(snapshot_store.get_fresh(), session, catalog) if live else (),
         **catalog_table.table_context(request, catalog),

@@ -12,6 +12,7 @@ from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook
 from tooling.core import addresses
 from tooling.core.config_schema import REFERENCE, NotificationSpec
 from tooling.core.errors import NotSent
+from tooling.core.hooks.tools import HookTool
 from tooling.core.jsontext import Json
 from tooling.core.people import SELF
 
@@ -22,6 +23,13 @@ _OPTIONS = ("to", "from", "cc", "bcc", "reply", "name", "user", "pass", "smtp", 
 _ACTIVE = re.compile(r"[^\w ,'-]|(?<![^\W_])_|_(?![^\W_])")
 SHORTEST_SECRET_BYTES = 24  # as Standard Webhooks asks
 _DOT = "\N{ONE DOT LEADER}"
+_HOOK_ACTIONS: dict[str, str] = {
+    HookTool.SHELL: "run a shell command",
+    HookTool.READ: "read files",
+    HookTool.WRITE: "change files",
+    HookTool.FETCH: "fetch a web address",
+    HookTool.OTHER: "use a tool",
+}
 
 logging.getLogger("apprise").propagate = False  # Its log lines quote addresses, which are credentials.
 
@@ -122,7 +130,10 @@ def title_and_body(message: Json) -> tuple[str, str]:
         who = " or ".join(map(neutralize, names)) or "any approver"
         until = f" until {data['expires_at'][:16].replace('T', ' ')} UTC" if data["expires_at"] else ""
         title = f"{tool} waits for approval"
-        body = f"{caller} asks to call {tool}. It is for {who} to decide{until}."
+        action = f"call {tool}"
+        if data.get("hook_tool") in _HOOK_ACTIONS:
+            action = f"{_HOOK_ACTIONS[data['hook_tool']]} in its own application, as {tool}"
+        body = f"{caller} asks to {action}. It is for {who} to decide{until}."
     elif kind == "unknown":
         title = f"The outcome of {tool} is unknown"
         body = f"{caller} called {tool}, and no usable answer came. Someone must say whether it was applied."

@@ -16,7 +16,7 @@ from tooling.models import Receipt, Session
 _NOT_TRANSITIONS = ("call.awaited", "call.resent", "call.late_outcome")
 _RECEIPT_COLUMNS = (
     "id", "session_id", "agent", "user", "tool", "tool_key", "effect", "rule", "key_id", "key_label",
-    "by_session_token", "traceparent", "person",
+    "by_session_token", "traceparent", "person", "via",
 )  # fmt: skip
 
 
@@ -36,6 +36,7 @@ class Item:
     tool: str | None
     upstream: str | None
     effect: str | None
+    via: str | None
     state: str | None
     error: str | None
     rule: str | None
@@ -95,6 +96,7 @@ def _item(event: Json, about: Json, after_gap: bool) -> Item:
         tool=about.get("tool"),
         upstream=about.get("tool_key", "").partition("/")[0] or None,
         effect=about.get("effect") or None,
+        via=about.get("via"),
         state=None,
         error=None,
         rule=about.get("rule") or None,
@@ -106,9 +108,16 @@ def _item(event: Json, about: Json, after_gap: bool) -> Item:
         approvers=[],
         reconciler=None,
         trace_id=about.get("traceparent", "")[3:35] or None,
-        data=event["data"],
+        data=_shareable_data(event),
         after_gap=after_gap,
     )
+
+
+def _shareable_data(event: Json) -> Any:
+    """Return an event's data without a prompt's text, which like a result is not for log systems and webhooks."""
+    if event["kind"] == "session.prompted":
+        return {name: value for name, value in event["data"].items() if name != "text"}
+    return event["data"]
 
 
 def _replay(item: Item, transitions: list[Json]) -> None:

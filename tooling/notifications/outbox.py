@@ -17,6 +17,7 @@ from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Delivery, Event, Notice, NoticeCursor, Receipt
+from tooling.models.ledger import Via
 from tooling.runtime import secret_values
 
 TYPES = {
@@ -114,6 +115,8 @@ def _call_data(snapshot: ConfigSnapshot, receipt: Receipt, *, held: bool) -> Jso
         "session": receipt.session_id,
         "link": receipt.link,
     }
+    if receipt.via == Via.HOOK:
+        data["hook_tool"] = receipt.tool_key.partition("/")[2]
     if held:
         data["rule"] = receipt.rule or None
         data["approvers"] = sorted({name for need in receipt.approval["needs"] for name in need["approvers"]})
