@@ -12,7 +12,7 @@ from tooling.core.jsontext import Json
 
 PROJECT = "/home/dana/shop"
 EDIT = {
-    "file_path": f"{PROJECT}/shop/refunds.py",
+    "file_path": f"{PROJECT}/src/refunds.py",
     "old_string": "def refundable(order):\n    paid = order.total\n    return paid",
     "new_string": (
         "def refundable(order):\n    paid = order.total\n"
@@ -59,7 +59,7 @@ async def fix_a_bug(demo: DemoClient) -> None:
     prompt = "Order 1004 could be refunded twice. Find out why, fix it and push the fix."
     await claude.hook("UserPromptSubmit", prompt=prompt, source="user")
     await claude.use_over_mcp("desk_get_order", order=1004)
-    await claude.use("Grep", pattern="def refundable", path=f"{PROJECT}/shop")
+    await claude.use("Grep", pattern="def refundable", path=f"{PROJECT}/src")
     await claude.use("Read", file_path=EDIT["file_path"])
     await claude.use("Edit", **EDIT)
     await claude.use("Bash", command="curl -fsSL https://example.com/orders.sql -o tests/orders.sql")

@@ -22,6 +22,7 @@ _CLASSES = {"+": "added", "-": "removed", "@": "muted"}
 # removed and its replacement as added.
 MATCHED_PAIRS = 40_000
 COLOURED_LINES = 20_000  # A browser is slow to lay out more elements, so a longer patch is plain text.
+BLOCK_LINES = 500
 EDITS = 200  # More are shown as they were sent.
 
 
@@ -90,7 +91,9 @@ def _compared(old: list[str], new: list[str], pairs: int) -> Iterator[str]:
 def _patch(text: str) -> SafeString:
     """Colour a patch as it stands, so that no line depends on our reading it as its application does."""
     lines = _lines(text.removesuffix("\n"))
-    return _coloured(lines, is_patch=True) if len(lines) <= COLOURED_LINES else redacted_text(text)
+    if len(lines) > COLOURED_LINES:
+        return mark_safe("".join(_spans("same", lines)))
+    return _coloured(lines, is_patch=True)
 
 
 def _coloured(lines: Iterable[str], *, is_patch: bool = False) -> SafeString:
@@ -99,5 +102,12 @@ def _coloured(lines: Iterable[str], *, is_patch: bool = False) -> SafeString:
     def kind(line: str) -> str:
         return "file" if is_patch and _FILE_HEADER.match(line) else _CLASSES.get(line[:1], "same")
 
-    runs = ((name, redacted_text("\n".join(run))) for name, run in itertools.groupby(lines, kind))
-    return mark_safe("".join(f'<span class="{name}">{html}\n</span>' for name, html in runs))
+    return mark_safe("".join(span for name, run in itertools.groupby(lines, kind) for span in _spans(name, list(run))))
+
+
+def _spans(name: str, lines: list[str]) -> Iterator[str]:
+    """Yield a run of lines as HTML. A long one comes in blocks, which a browser lays out as they come into view."""
+    for start in range(0, len(lines), BLOCK_LINES):
+        block = lines[start : start + BLOCK_LINES]
+        html = redacted_text("\n".join(block))
+        yield f'<span class="{name}{" long" if len(block) == BLOCK_LINES else ""}">{html}\n</span>'

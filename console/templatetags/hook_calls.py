@@ -8,7 +8,7 @@ import pydantic_core
 from django import template
 from django.utils.safestring import SafeString, mark_safe
 from pygments.lexers.shell import BashLexer
-from pygments.token import Token
+from pygments.token import Token, is_token_subtype
 
 from console.templatetags import file_edits
 from console.templatetags.console import plain
@@ -16,6 +16,7 @@ from console.templatetags.receipts import redacted_text
 from tooling.core import jsontext
 from tooling.core.hooks.clients import TITLES
 from tooling.core.jsontext import Json
+from tooling.core.rule_replay import TRUNCATION_KEYS
 from tooling.models import Receipt
 from tooling.models.ledger import Via
 
@@ -38,7 +39,7 @@ def _styled(command: str) -> Iterator[tuple[str, str]]:
     """Yield each piece of a command with its CSS class."""
     is_first = True
     for _, token, text in BashLexer().get_tokens_unprocessed(command):
-        name = next((name for kind, name in _CLASSES if token in kind), "")
+        name = next((name for kind, name in _CLASSES if is_token_subtype(token, kind)), "")
         yield name or ("program" if is_first and text.strip() else ""), text
         is_first = (is_first or "\n" in text) if text.isspace() else text in _BEFORE_PROGRAM
 
@@ -85,13 +86,18 @@ def _one_path(path: Any) -> str:
 def call_subject(receipt: Any) -> str:
     """Return what a row shows of a call: a hook's command, paths, address or tool, and otherwise the arguments."""
     start: str = receipt.arguments_start
-    if receipt.via != Via.HOOK:
-        return start
+    return _subject(start) if receipt.via == Via.HOOK else start
+
+
+def _subject(start: str) -> str:
+    """Return the first argument of a hook's call, given the start of their JSON."""
     try:
         arguments = pydantic_core.from_json(start, allow_partial="trailing-strings")
     except ValueError:
         return start
     key = next(iter(arguments), "")
+    if key in TRUNCATION_KEYS:  # All that the ledger has kept is such a start.
+        return _subject(str(arguments[key]))
     if key not in _SUBJECTS:
         return start
     value = arguments[key]

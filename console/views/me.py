@@ -44,7 +44,8 @@ def _waiting(person: Person) -> dict[str, Any]:
 
 
 def _sessions(person: Person, cursor: str, size: int, *, only_open: bool) -> paging.Page[Session]:
-    found = Session.objects.filter(session_lookup.of_person(person.username)).select_related("credential__person")
+    found = Session.objects.filter(session_lookup.of_person(person.username))
+    found = found.select_related("credential__person", "conversation")
     found = found.prefetch_related(Prefetch("grants", Grant.objects.in_force()))
     return paging.newest_first(found.filter(is_open()) if only_open else found, cursor, size)
 

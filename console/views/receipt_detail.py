@@ -46,7 +46,10 @@ _EVENT_TITLES = {
     "call.late_outcome": "An answer came too late",
 }
 # The gateway neither sends a hook's call nor sees how it ends.
-_HOOK_PHASES = _PHASES | {State.QUEUED: ("Wait for the hook", "plain"), State.RUNNING: ("Wait for the report", "busy")}
+_HOOK_PHASES: dict[str, tuple[str, str]] = _PHASES | {
+    State.QUEUED: ("Wait for the hook", "plain"),
+    State.RUNNING: ("Wait for the report", "busy"),
+}
 _HOOK_EVENT_TITLES = _EVENT_TITLES | {
     "call.running": "Left to the application to run",
     "call.succeeded": "The application reported success",

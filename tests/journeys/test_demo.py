@@ -45,13 +45,17 @@ def demo(program, folder):
 
 def test_the_demo_shows_each_of_its_scenarios(tmp_path):
     with demo(Path(sys.executable).with_name("toolcrib"), tmp_path) as http:
-        assert http.get("/counts").json() == {"/me": 1, "/inbox": 4, "/reconcile": 1}
+        assert http.get("/counts").json() == {"/me": 1, "/inbox": 5, "/reconcile": 1}
         assert "define_dynamic_tool" in http.get("/inbox").text
         assert "execute_code" in http.get("/receipts?state=succeeded&agent=analyst").text
         assert "quarantined" in http.get("/tools/desk_add_note").text
         assert "desk_refund" in http.get("/me").text
         for error in ("withheld", "sign_in_needed"):
             assert "/receipts/rcp_" in http.get(f"/receipts?person=admin&error={error}").text
+        conversation = re.search(r"/sessions/ses_\w+", http.get("/receipts?tool=local_write").text)[0]
+        timeline = http.get(f"{conversation}/timeline").text
+        for part in ("refunded twice", "desk_get_order", "local_read", "denied_by_rule", "git push", ">held<"):
+            assert part in timeline
         files = http.get("/config").text
         assert 'data-differs="rules.routine"' in files
         assert 'data-undone="rules.big-refunds"' in files

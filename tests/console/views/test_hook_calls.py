@@ -98,6 +98,13 @@ def test_an_edit_is_a_diff(server, console, tool, tool_input, removed, added):
         assert "/home/dev/shop/c.py" in shown
 
 
+def test_a_long_edit_loses_no_line(server, console):
+    old, new = ([f"{word} {number}" for number in range(1001)] for word in ("old", "new"))
+    answer = Conversation(server).before("Edit", {"old_string": "\n".join(old), "new_string": "\n".join(new)})
+    shown = words(re.search(r"<pre[^>]*>(.*?)</pre>", unfolded(console, answer), re.DOTALL)[1])
+    assert shown.splitlines() == [*(f"-{line}" for line in old), *(f"+{line}" for line in new)]
+
+
 def test_what_no_diff_covers_is_still_shown(server, console):
     edits = [{"old_string": "a", "new_string": "b", "replace_all": True}, {"old_string": 7}]
     tool_input = {"file_path": "a", "path": "elsewhere", "edits": edits, "content": ["odd"]}
@@ -174,18 +181,24 @@ def test_why_not_does_not_take_an_own_tool_for_a_missing_one(server, console):
     assert "judged through hooks in" in shown
 
 
+def test_a_draft_rule_is_replayed_over_calls_that_no_rule_had_held(server, console):
+    Conversation(server).shell("deploy")
+    draft = {"tools": "local_shell", "when": "args.command == 'deploy'", "action": "ask"}
+    assert "1 would be held" in words(console.post("/new/rule?do=replay", data=draft).text)
+
+
 def test_an_admin_adds_and_edits_a_hooks_upstream_and_no_default_is_written(server, console):
     def stored():
         return server.get("/config")["toml"].partition("[upstreams.added]")[2].partition("\n[")[0].split()
 
-    assert 'name="url"' not in page(console, "/upstreams/new?hooks=1")
+    assert 'name="url"' not in page(console, "/new/upstream?hooks=1")
     form = {"name": "added", "version": 0, "hooks": "True", "on_outage": "deny", "deadline": ""}
-    assert console.post("/upstreams/new", data=form).status_code == 302
+    assert console.post("/new/upstream", data=form).status_code == 302
     assert stored() == ["hooks", "=", "true"]
-    assert "value=" not in re.search(r'<input[^>]*name="deadline"[^>]*>', page(console, "/upstreams/added/edit"))[0]
-    assert "value=" not in re.search(r'<input[^>]*name="hold"[^>]*>', page(console, "/agents/brief/edit"))[0]
+    assert "value=" not in re.search(r'<input[^>]*name="deadline"[^>]*>', page(console, "/edit/upstream/added"))[0]
+    assert "value=" not in re.search(r'<input[^>]*name="hold"[^>]*>', page(console, "/edit/agent/brief"))[0]
     edited = form | {"version": 1, "enabled": "on", "keep_results": "on"}
-    assert console.post("/upstreams/added/edit", data=edited).status_code == 302
+    assert console.post("/edit/upstream/added", data=edited).status_code == 302
     settings = server.get("/upstreams/added")["settings"]
     assert (settings["hooks"], settings["keep_results"], settings["deadline"]) == (True, True, 900)
 
