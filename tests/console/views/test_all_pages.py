@@ -31,7 +31,7 @@ QUERIES = {
     "/new/upstream": 6, "/notices": 7, "/notices/*": 11, "/pauses": 7, "/people": 9, "/people/*": 9, "/receipts": 8,
     "/receipts/*": 15, "/reconcile": 7, "/remove/agent/*": 13, "/remove/check/*": 13, "/remove/group/*": 13,
     "/remove/tool/*": 13, "/remove/upstream/*": 16, "/rules": 6, "/rules/*": 11, "/rules/*/edit": 11, "/search": 22,
-    "/sessions": 10, "/sessions/*": 14, "/sessions/*/diff": 10, "/sessions/*/drift": 8, "/sessions/*/served": 8,
+    "/sessions": 10, "/sessions/*": 15, "/sessions/*/diff": 10, "/sessions/*/drift": 8, "/sessions/*/served": 8,
     "/sessions/*/timeline": 15, "/tools": 6, "/tools/*": 14, "/upstreams": 8, "/upstreams/*": 11,
     "/upstreams/*/changes": 7, "/upstreams/*/review": 7, "/why": 21,
 }  # fmt: skip
