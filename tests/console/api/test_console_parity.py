@@ -55,6 +55,7 @@ COUNTERPARTS = dict.fromkeys(ENTRY_FORMS.split(), "PUT /config") | {
 NEEDS_NONE = {
     "/oauth/authorize": "A person consents in a browser. A script takes a personal key.",
     **dict.fromkeys(("/oauth/token", "/oauth/revoke", "/oauth/register"), "Clients call it, and not the console."),
+    **dict.fromkeys(("/oauth/connect", "/oauth/connect/key"), "`toolcrib connect` signs its person in with it."),
     "/login": "A token needs no login.",
     "/logout": "A token has no login to end. It is revoked instead.",
     "/upstreams/{}/sign-in": "A person signs in at the provider's page, and only that browser's login may finish.",
