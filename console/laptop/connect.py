@@ -183,7 +183,7 @@ def _forget(saved: dict[str, str]) -> None:
         gateway = outages.Gateway(Address(saved["url"], saved.get("ca_file", "")), saved["key"])
         gateway.send_kept()
         unsent = len(gateway.kept())
-        print(f"The key is gone from this machine, but works until it is revoked. Yours are at {saved['url']}/me.")
+        print(f"The key works until it is revoked, and an application's backups may have it. See {saved['url']}/me.")
     if unsent:
         print(f"{unsent} hooks from an outage could not be sent. They are in {stored.path('outages')}.")
     else:
