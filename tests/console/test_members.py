@@ -95,7 +95,10 @@ def test_a_member_gets_nothing_of_anyone_elses_on_any_route(server, others, way)
     headers |= login(server, "alice") if way == "login" else {"Authorization": f"Bearer {server.tokens['alice']}"}
     form = {"choice": "deny", "applied": "yes", "note": "seen", "version": "1"}
     wrong = []
-    for route in sorted(server.inside(routes.found), key=lambda route: route == "POST /logout"):
+    # The hooks route takes only agents' keys, and refuses with a denial. `test_hooks.py` tries its callers.
+    for route in sorted(
+        server.inside(routes.found).keys() - {"POST /api/v1/hooks/{}"}, key=lambda route: route == "POST /logout"
+    ):
         for method, path, query in requests_for(route, others):
             body = {"applied": True, "note": "seen"} if path.endswith("reconcile") else {}
             sent = {} if method == "GET" else {"json": body} if path.startswith("/api/") else {"data": form}
@@ -175,7 +178,7 @@ def test_the_inbox_leaves_out_what_only_its_own_person_may_decide(server, others
 
 def test_exports_and_the_feed_carry_the_person(server, others):
     with server.console() as console:
-        assert console.get("/receipts.csv?person=bartholomew").text.rstrip().endswith('"bartholomew"')
+        assert ',"bartholomew",' in console.get("/receipts.csv?person=bartholomew").text
         assert '"person":"bartholomew"' in console.get(f"/sessions/{others.theirs.id}/evidence").text
     items = server.get("/events?limit=500")["items"]
     assert {item["person"] for item in items if item["session"] == others.theirs.id} == {"bartholomew"}

@@ -29,6 +29,7 @@ def random_snapshot(rng):
     for upstream in UPSTREAMS:
         for own in some("wxyz", 0.85):
             definition, binding = {"name": own, "description": "new" * rarely()}, {"route": rarely()}
+            binding["kind"] = "hooks" if own == "z" and upstream == "c" else "mcp"
             manifest = Manifest(definition, rng.choice(["read", "write"]), 60, binding, "bad" * rarely())
             name = f"{upstream}_{own}"
             key = f"{upstream}/{own}"

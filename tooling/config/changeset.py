@@ -30,8 +30,13 @@ class ChangeSet:
         """Set these keys and keep the rest. A default value is written only if the entry already stated it."""
         old = self._read(kind, name, version)
         fields = KINDS[kind].model_fields
+        stated = old | values
+        # For hooks, leaving these out means something other than their default.
+        always = ("hold", "deadline") if stated.get("hooks") else ("hold",)
         entry = {
-            key: value for key, value in (old | values).items() if value != fields[key].default or old.get(key) == value
+            key: value
+            for key, value in stated.items()
+            if value != fields[key].default or old.get(key) == value or key in always
         }
         entry = {key: value for key, value in entry.items() if value is not None}
         optional = apply.is_optional(snapshot_store.get_fresh(), kind, name)

@@ -10,6 +10,7 @@ from tooling.core.receipt_states import Effect, State
 from tooling.core.rule_replay import TRUNCATION_KEYS
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Event, Person, Receipt
+from tooling.models.ledger import Via
 
 ARGUMENT_CHARACTERS = 20_000
 _DENIALS = ("denied_by_rule", "disabled", "not_granted", "withheld", "person_not_allowed")
@@ -100,6 +101,9 @@ def _arguments(receipt: Receipt) -> tuple[Json, list[str]]:
 
 def _decided(receipt: Receipt) -> str | None:
     """Return what the configuration decided when the call arrived, or None if the receipt does not show that."""
+    if receipt.via == Via.HOOK and receipt.idempotency_key and receipt.attempt:  # It ran unjudged, during an outage.
+        started = Event.objects.filter(receipt_id=receipt.id, kind="call.running").values_list("data", flat=True)
+        return next((str(data["would_have"]) for data in started), None)
     if receipt.state != State.REFUSED or receipt.step:
         return "ask" if "needs" in (receipt.approval or {}) else "allow"
     if receipt.error_code == "approval_unreachable":  # A test has as many approvers as it needs.

@@ -82,7 +82,7 @@ class Manifest:
     @property
     def is_hook(self) -> bool:
         """Whether it stands for a coding agent's own tool, which the gateway judges but does not run."""
-        return self.binding["kind"] == BindingKind.HOOKS
+        return self.binding.get("kind") == BindingKind.HOOKS
 
     @cached_property
     def mirrors_headers(self) -> bool:

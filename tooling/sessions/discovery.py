@@ -45,8 +45,13 @@ def _report(session: Session, activated: list[str], matched: list[str]) -> Json:
 def _index(snapshot: ConfigSnapshot, catalog: Catalog) -> tuple[Index, list[str]]:
     """Return a search index and its tools' keys. It holds granted tools alone, so no ranking reveals the others."""
     entries = sorted((entry for entry in catalog.entries if entry.groups), key=lambda entry: entry.key)
+    hook_keys = {tool.key for tool in snapshot.hook_tools}
     entries = [
-        e for e in entries if e.reason.code not in ("not_delegated", "shadowed") and catalog.by_name[e.name] is e
+        e
+        for e in entries
+        if e.reason.code not in ("not_delegated", "shadowed")
+        and catalog.by_name[e.name] is e
+        and e.key not in hook_keys
     ]
     texts = {
         name: "\n".join([snapshot.group(name).description, *snapshot.group(name).keywords]) for name in catalog.groups

@@ -68,7 +68,9 @@ def served(gateway):
 
 
 def api_routes(served):
-    return {route.replace("/api/v1", "") for route, access in served.items() if access == "bearer"}
+    return {
+        route.replace("/api/v1", "") for route, access in served.items() if access == "bearer" or "/hooks/" in route
+    }
 
 
 def test_every_action_of_the_console_has_a_counterpart_or_a_reason(served):

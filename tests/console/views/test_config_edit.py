@@ -12,7 +12,7 @@ from tooling.config import apply
 
 SECRET = "s3cret-0123456789-typed"
 AGENT = {"version": 0, "disclosure": "full", "refresh": "manual", "on_unknown": "block", "attended": "on"}
-AGENT |= {"project": "default", "hold": 45}
+AGENT |= {"project": "default", "hold": ""}
 UPSTREAM = {"version": 0, "auth": "none", "on_change": "quarantine", "deadline": 60, "enabled": "on"}
 
 

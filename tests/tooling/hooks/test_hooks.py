@@ -207,6 +207,8 @@ def test_the_tools_are_in_the_catalog_but_cannot_be_listed_or_called(server):
     session = server.session("dev")
     assert session.reasons()["local_shell"] == "hook"
     assert not [name for name in session.tools() if name.startswith("local_")]
+    found = session.post("search", {"query": "shell command"})
+    assert found["tools"] + found["unavailable_tools"] == []
     assert ending(session.call("local_shell", {"command": "ls"})) == ("refused", "unknown_tool")
 
 
