@@ -73,6 +73,7 @@ def script(server, client, project, results, stopped, restarted):
     results["denied"] = yield shell("touch denied")
     threading.Thread(target=approve).start()
     yield shell("touch held")
+    yield shell("ls missing")
     results["echo"] = yield Call("notes_echo", {"text": "héllo"})
     yield write(str(project / "link/note.txt"))
     yield read(str(project / "link/note.txt"))
@@ -134,6 +135,11 @@ def test_a_held_command_runs_once_it_is_approved(conversation):
     assert ending(receipt_of(conversation, "local_shell", "touch held")) == ("succeeded", None)
 
 
+def test_a_command_that_fails_is_recorded_so_where_the_application_says_it(conversation, client):
+    expected = "succeeded" if client == "codex" else "failed"  # Codex reports no exit status.
+    assert receipt_of(conversation, "local_shell", "ls missing")["state"] == expected
+
+
 def test_a_command_is_refused_while_the_gateway_is_down_and_recorded_when_it_is_back(conversation):
     assert "cannot be reached" in conversation.results["down"]
     assert not (conversation.project / "down").exists()
@@ -154,7 +160,7 @@ def test_a_write_and_a_read_have_their_paths_with_links_resolved(conversation):
 def test_an_mcp_call_has_one_receipt_in_the_session_of_the_prompt_and_the_commands(server, conversation):
     assert "héllo" in conversation.results["echo"]
     tools = sorted(receipt["tool"] for receipt in conversation.receipts)
-    assert tools == ["local_read", *["local_shell"] * 4, "local_write", "notes_echo"]
+    assert tools == ["local_read", *["local_shell"] * 5, "local_write", "notes_echo"]
     [session] = {receipt["session"] for receipt in conversation.receipts}
 
     def prompts():

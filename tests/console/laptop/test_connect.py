@@ -82,6 +82,7 @@ def test_it_adds_to_each_file_changes_nothing_the_second_time_and_undoes_exactly
     assert laptop.files() == original
 
 
+@pytest.mark.long
 def test_undo_keeps_what_was_changed_since_even_after_a_new_key(server, laptop):
     def edit(text):
         return text.replace("Mine", "Edited").replace('"model"', '"other"').replace("theirs", "new")
@@ -139,6 +140,7 @@ def test_the_installed_hook_needs_no_variable_and_denies_if_its_program_is_gone(
     assert [run(event).returncode for event in ("PreToolUse", "PostToolUse", "UserPromptSubmit")] == [2, 0, 0]
 
 
+@pytest.mark.long
 def test_a_wrong_key_or_address_changes_nothing(server, laptop):
     original = laptop.files()
     for url, key in ((server.url, "tck_wrong"), (f"{server.url}/other", server.key("dev")), ("example.com", "")):
@@ -202,6 +204,7 @@ def test_a_code_goes_to_loopback_and_makes_one_key_for_whoever_has_the_verifier(
     assert [exchange(server, code), exchange(server, code)] == [200, 422]
 
 
+@pytest.mark.long
 def test_a_code_expires(server):
     def old_code():
         from django.test import override_settings

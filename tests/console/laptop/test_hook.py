@@ -66,6 +66,7 @@ def test_cursor_and_copilot_get_their_documented_answers(server, tmp_path, clien
     assert json.loads(laptop.hook(client, payload("rm")).stdout)[field] == "deny"
 
 
+@pytest.mark.long
 def test_a_result_that_is_too_large_is_shortened_and_an_input_is_denied(server, tmp_path):
     laptop, large = at(server.url, tmp_path, server.key("large")), "é" * 3_000_000
     laptop.hook("claude-code", before())
@@ -145,12 +146,14 @@ def test_with_nothing_remembered_an_outage_denies_a_tool_and_lets_a_prompt_go_on
     assert [json.loads(path.read_text())["toolcrib"]["outage"]["ran"] for path in laptop.kept_hooks()] == [False, True]
 
 
+@pytest.mark.long
 def test_it_denies_at_its_own_deadline(tmp_path):
     with StubGateway(None) as stub:
         done = at(stub.url, tmp_path).hook("copilot", before(), "--timeout", "0.3")
     assert outcome(done) == (2, "")
 
 
+@pytest.mark.long
 def test_the_outage_setting_is_remembered_for_one_key_until_the_gateway_changes_it(tmp_path):
     with StubGateway((200, ALLOW, "{}"), DOWN, (200, {"Toolcrib-Error": "503"}, "{}"), (200, DENY, "{}")) as stub:
         laptop = at(stub.url, tmp_path)
@@ -189,6 +192,7 @@ def test_a_held_call_is_asked_about_again_and_an_outage_does_not_let_it_run(tmp_
     assert not laptop.kept_hooks()
 
 
+@pytest.mark.long
 def test_https_needs_a_trusted_certificate_and_a_bad_one_is_no_outage(tmp_path):
     with StubGateway((200, ALLOW, "{}"), tls=tls_context(tmp_path)) as stub:
         laptop = at(stub.url, tmp_path / "home")
@@ -197,6 +201,7 @@ def test_https_needs_a_trusted_certificate_and_a_bad_one_is_no_outage(tmp_path):
     assert done.returncode == 2 and "No secure connection" in done.stderr
 
 
+@pytest.mark.long
 def test_cursor_and_copilot_are_not_judged_through_claude_codes_hook_if_they_have_their_own(server, tmp_path):
     cursor = CURSOR | {"hook_event_name": "preToolUse", "tool_name": "Shell", "tool_input": {"command": "rm"}}
     copilot = {name: value for name, value in before("rm", timestamp="now").items() if name != "tool_use_id"}

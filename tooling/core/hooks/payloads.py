@@ -1,6 +1,7 @@
 """Read any application's hook payload into one form."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -20,6 +21,10 @@ _EVENT_NAMES = {
 _EVENTS = {name: event for event, names in _EVENT_NAMES.items() for name in names}
 _TOOL_KEYS = ("tool_name", "toolName", "tool")
 _RESULT_KEYS = ("tool_response", "tool_output", "toolResult", "tool_result", "output", "error", "error_message")
+# Gemini CLI gives a command's exit status only in the lines that it adds to the output for the model.
+_GEMINI_EXIT = re.compile(
+    r"\nExit Code: [1-9]\d*\n(?:(?:Signal|Background PIDs): .*\n)*Process Group PGID: \d+\s*(?:</\w+>\s*)?\Z"
+)
 _Seconds = Annotated[float, Field(ge=0, le=limits.DEADLINE_SECONDS)]
 
 
@@ -154,6 +159,7 @@ def _has_failed(payload: Json) -> bool:
         or part.get("isError")
         or _first(part, "resultType", "result_type") not in (None, "success")
         or _first(part, "exit", "exit_code", "exitCode")
+        or (payload.get("tool_name") == "run_shell_command" and _GEMINI_EXIT.search(_text(part, "llmContent")[-500:]))
         for part in parts
         if isinstance(part, dict)
     )
