@@ -70,8 +70,8 @@ async def _answer(request: HttpRequest, client: Client, payload: Json) -> HttpRe
     response = answer(
         clients.denial(client, given.denial) if given.denial else clients.no_objection(client, hook.event)
     )
-    if hook.event != HookEvent.OTHER:
-        response["Toolcrib-On-Outage"] = upstream.on_outage if upstream else "deny"
+    response["Toolcrib-On-Outage"] = upstream.on_outage if upstream else "deny"
+    response["Toolcrib-Hooks"] = "granted" if upstream else "not-granted"
     if given.receipt:
         response["Toolcrib-Receipt"] = given.receipt.id
     if given.receipt and given.may_wait_longer:

@@ -92,6 +92,11 @@ def _working_key(address: Address, saved_key: str) -> str:
         raise Failure(outages.explain(answer) + (" The key is the one in TOOLCRIB_KEY." if given else ""))
     if answer.body.strip() != b"{}":
         raise Failure(f"The answer from {address.url} is not Toolcrib's.")
+    if answer.headers.get("toolcrib-hooks") == "not-granted":
+        raise Failure(
+            "Nothing was changed, because this key's agent is granted no upstream with hooks = true, and the hooks"
+            " would deny every command and edit. Ask an admin to grant it one."
+        )
     return key
 
 

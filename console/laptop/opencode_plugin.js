@@ -25,19 +25,31 @@ function send(payload) {
   });
 }
 
-export const Toolcrib = async ({ directory: cwd }) => {
-  const report = (payload) => send(payload).catch(() => {});
+export const Toolcrib = async ({ client, directory: cwd }) => {
+  const roots = new Map();
+  // A subagent has a session of its own, but belongs to the conversation that started it.
+  async function rootOf(id) {
+    if (!roots.has(id)) {
+      const { data } = await client.session.get({ path: { id }, throwOnError: true });
+      roots.set(id, data.parentID ? await rootOf(data.parentID) : id);
+    }
+    return roots.get(id);
+  }
+  async function hook(hook_event_name, id, fields) {
+    const sessionID = await rootOf(id);
+    return send({ hook_event_name, sessionID, cwd, source: sessionID === id ? "user" : "subagent", ...fields });
+  }
   return {
     "tool.execute.before": async ({ tool, sessionID, callID }, { args }) => {
-      const answer = await send({ hook_event_name: "tool.execute.before", sessionID, cwd, tool, callID, args });
+      const answer = await hook("tool.execute.before", sessionID, { tool, callID, args });
       if (answer.decision === "deny") throw new Error(answer.reason);
     },
     "tool.execute.after": async ({ tool, sessionID, callID, args }, result) => {
       const { output, metadata } = result ?? {};
-      await report({ hook_event_name: "tool.execute.after", sessionID, cwd, tool, callID, args, output, metadata });
+      await hook("tool.execute.after", sessionID, { tool, callID, args, output, metadata }).catch(() => {});
     },
     "chat.message": async ({ sessionID }, { parts }) => {
-      await report({ hook_event_name: "chat.message", sessionID, cwd, parts });
+      await hook("chat.message", sessionID, { parts }).catch(() => {});
     },
   };
 };

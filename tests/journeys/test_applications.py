@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import applications, node
 from tests.support.fakes.scripted_model import Call
+from tests.support.laptop import Laptop
 from tests.support.server import Toolcrib, lines, stdio_upstream
 
 pytestmark = [pytest.mark.long, pytest.mark.applications]
@@ -120,3 +121,20 @@ def test_a_call_that_comes_again_with_its_id_is_replayed_and_the_model_reads_so(
     assert "Successfully wrote" in results[3]
     assert writes(server, agent) == 2
     assert [tool for tool, _ in receipts(server, agent)] == ["notes_write", "files_write_file", "notes_write"]
+
+
+def test_an_opencode_subagent_works_in_its_conversations_session(server, tmp_path):
+    server.apply(upstreams={"local": {"hooks": True}}, agents={"delegates": {"groups": ["local", "notes"]}})
+    laptop = Laptop(tmp_path / "home", PATH=str(applications.PROGRAMS))
+    laptop.connect(server.url, TOOLCRIB_KEY=server.key("delegates"))
+
+    def script():
+        yield Call("task", {"description": "Look", "prompt": "List the files.", "subagent_type": "general"})
+        yield Call("bash", {"command": "ls", "description": "List"})
+
+    applications.run("opencode", tmp_path, script())
+    made = server.get("/receipts?agent=delegates")["items"]
+    assert [receipt["tool"] for receipt in made] == ["local_shell", "local_other"]
+    [session] = {receipt["session"] for receipt in made}
+    prompts = [item for item in server.get("/events?limit=500")["items"] if item["kind"] == "session.prompted"]
+    assert [(item["session"], item["data"]["from_person"]) for item in prompts] == [(session, True), (session, False)]

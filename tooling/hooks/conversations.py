@@ -27,10 +27,10 @@ def key_of(key: Credential, user: str, client: str, client_id: str) -> str:
     return jsontext.digest([owner(key, user), client, client_id])
 
 
-async def hooks_upstream(snapshot: ConfigSnapshot, session: Session) -> str | None:
-    """Return the hooks upstream that judges a session: of those that it is granted, the first by name."""
-    person = await people.facts_async(snapshot, session.person)
-    agent = snapshot.agents.get(session.agent)
+async def hooks_upstream(snapshot: ConfigSnapshot, agent_name: str, person_name: str) -> str | None:
+    """Return the hooks upstream that judges an agent: of those that it is granted, the first by name."""
+    person = await people.facts_async(snapshot, person_name)
+    agent = snapshot.agents.get(agent_name)
     granted = {group for group in (agent.groups if agent else ()) if not snapshot.is_withheld(group, person)}
     tools = (tool for tool in snapshot.hook_tools if granted.intersection(snapshot.groups_of(tool)))
     return min((tool.upstream for tool in tools), default=None)

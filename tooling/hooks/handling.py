@@ -13,11 +13,12 @@ from tooling.telemetry import spans
 
 async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) -> tuple[Answer, UpstreamSpec | None]:
     """Act on a hook. Return its answer, and the hooks upstream that applies to its session."""
-    if hook.event == HookEvent.OTHER:
-        return Answer(), None
-    conversation = await conversations.find_or_open(key, user, hook)
     snapshot = await snapshot_store.get_recent()
-    spec = snapshot.upstreams.get(await conversations.hooks_upstream(snapshot, conversation.session) or "")
+    upstream = await conversations.hooks_upstream(snapshot, key.agent, key.person.username if key.person else "")
+    spec = snapshot.upstreams.get(upstream or "")
+    if hook.event == HookEvent.OTHER:
+        return Answer(), spec
+    conversation = await conversations.find_or_open(key, user, hook)
     made_by = CallingKey(key.id, key.label, by_session_token=False)
     answer = Answer()
     if hook.event == HookEvent.PROMPT:

@@ -75,7 +75,7 @@ async def session_for(
     is_chosen = listing.kind == SessionKind.API or listing.label
     if not snapshot.hook_tools or is_chosen or tool == REFRESH_TOOL:
         return listing
-    if await conversations.hooks_upstream(snapshot, listing) is None:
+    if await conversations.hooks_upstream(snapshot, listing.agent, listing.person) is None:
         return listing
     fingerprint = _fingerprint(key, listing.user, arguments.comparable(tool), sent)
     named = codex_session and conversations.key_of(key, listing.user, Client.CODEX, codex_session)

@@ -25,7 +25,7 @@ def pairing_id(hook: Hook) -> str:
 async def resolve(session: Session, hook: Hook, made: HookCall, key: CallingKey) -> ResolvedCall:
     """Find the tool in the agent's hooks upstream, and check the arguments."""
     snapshot = await snapshot_store.get_recent()
-    upstream = await conversations.hooks_upstream(snapshot, session)
+    upstream = await conversations.hooks_upstream(snapshot, session.agent, session.person)
     tool = snapshot.tools.get(f"{upstream}/{made.tool}") if upstream else None
     name = tool.name if tool else f"{upstream or 'local'}_{made.tool}"
     call = Call(name, made.arguments, Via.HOOK, call_id=hook.call_id, client_call_id=pairing_id(hook), made_by=key)

@@ -223,3 +223,9 @@ def test_there_is_no_code_without_consent_to_one_of_the_persons_agents(server):
     assert consent(server, decision="allow", agent="shared").status_code == 403
     with server.console("bob") as console:
         assert console.get(CONSENT.replace("4321", "4321@example.com")).status_code == 400
+
+
+def test_it_changes_nothing_for_an_agent_whose_hooks_would_all_be_denied(server, laptop):
+    original = laptop.files()
+    done = laptop.run("connect", server.url, TOOLCRIB_KEY=server.key("shared"))
+    assert (done.returncode, "hooks = true" in done.stderr, laptop.files()) == (1, True, original)

@@ -120,8 +120,8 @@ class ScriptedModel(ThreadingHTTPServer):
         if not ours:  # Claude Code is still connecting, or the application wants a title for the conversation.
             return Call("WaitForMcpServers", {}, uuid.uuid4().hex) if "WaitForMcpServers" in tools else None
         self.offered = ours
-        if self.started:
-            self.results.append(json.dumps(self.api.results(body)[-1], ensure_ascii=False))
+        if self.started and (results := self.api.results(body)):  # A subagent starts with none.
+            self.results.append(json.dumps(results[-1], ensure_ascii=False))
         self.started = True
         try:
             call = self.script.send(self.results[-1] if self.results else None)

@@ -118,7 +118,7 @@ def read(client: Client, payload: Json) -> Hook:
         _first(payload, *_RESULT_KEYS),
         _has_failed(payload),
         _prompt(payload),
-        payload.get("source", "user") == "user",
+        payload.get("source", "user") == "user" and not payload.get("agent_id"),
     )
 
 
