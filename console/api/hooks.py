@@ -93,7 +93,7 @@ def _as_request_error(error: Exception) -> RequestError:
 
 
 def _denial_for(client: Client, problem: RequestError) -> Json:
-    return clients.denial(client, f"Toolcrib could not judge this call, so it did not run. {problem}")
+    return clients.denial(client, f"Toolcrib could not take the hook for this call. {problem}")
 
 
 async def refuse(exchange: Exchange, problem: RequestError) -> None:

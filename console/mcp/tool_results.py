@@ -11,9 +11,6 @@ from tooling.core import jsontext, limits, mcp_results
 from tooling.core.jsontext import Json
 from tooling.models import Receipt
 
-# Shorter ids are counters, as some local models give, and would come again in the next conversation.
-SHORTEST_CALL_ID = 12
-
 
 def receipt_meta(receipt: Receipt) -> Json:
     return {"toolcrib/receipt": {"id": receipt.id, "state": receipt.state}}
@@ -28,7 +25,7 @@ def model_call_id(request: Request) -> str | None:
 def client_call_id(request: Request) -> str | None:
     """Return the model's id for the call, if it is one by which a re-send can be told."""
     found = model_call_id(request)
-    return found if found and len(found) >= SHORTEST_CALL_ID else None
+    return found if found and len(found) >= limits.SHORTEST_CALL_ID else None
 
 
 def _with_json_text(content: list[Json], structured: object) -> list[Json]:

@@ -33,6 +33,7 @@ def before(client, tool, given, **more):
         ("claude-code", "NotebookEdit", {"notebook_path": "n.ipynb"}, "write", {"paths": ["/p/n.ipynb"]}),
         ("claude-code", "Read", {"file_path": "~/.ssh/id"}, "read", {"paths": ["~/.ssh/id"]}),
         ("claude-code", "Grep", {"pattern": "x"}, "read", {"paths": ["/p"]}),
+        ("claude-code", "Grep", {"pattern": "x", "glob": ".env"}, "read", {"paths": ["/p", "/p/.env"]}),
         ("claude-code", "Glob", {"pattern": "../../etc/*"}, "read", {"paths": ["/p", "/etc/*"]}),
         ("claude-code", "WebFetch", {"url": "https://a.test", "prompt": "b://c"}, "fetch", {"url": "https://a.test"}),
         ("claude-code", "mcp__jira__close", {"id": 1}, "other", {"name": "mcp__jira__close"}),

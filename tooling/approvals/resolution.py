@@ -16,8 +16,9 @@ from tooling.core.errors import Conflict, Forbidden, RequestError
 from tooling.core.receipt_states import State
 from tooling.core.roles import Right
 from tooling.ledger import receipts
-from tooling.models import Person, Receipt, Session
+from tooling.models import Credential, Person, Receipt, Session
 from tooling.models.ledger import Via
+from tooling.models.sessions import SessionKind
 from tooling.runtime import concurrency
 from tooling.upstreams import drivers
 
@@ -59,7 +60,9 @@ def refuse_held_without_key(actor: str = "") -> int:
     ended = set(Session.objects.filter(key_has_ended, id__in=members).values_list("id", flat=True))
     affected = [session_id for session_id, ancestors in lineages.items() if ended & {session_id, *ancestors}]
     refused = 0
-    for receipt_id in held.filter(session__in=affected).order_by("id").values_list("id", flat=True):
+    ended_keys = Credential.objects.filter(Q(revoked_at__isnull=False) | Q(expires_at__lte=timezone.now()))
+    by_ended_key = Q(session__kind=SessionKind.CONVERSATION, key_id__in=ended_keys.values("id"))
+    for receipt_id in held.filter(Q(session__in=affected) | by_ended_key).order_by("id").values_list("id", flat=True):
         with locking.locked(receipt_id) as receipt:
             if receipt.state == State.HELD:
                 locking.transition(

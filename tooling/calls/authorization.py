@@ -8,6 +8,7 @@ from tooling.config import snapshot_store
 from tooling.core import approval_record
 from tooling.core.authorization import CallFacts, Decision, Outcome, Refusal, SessionFacts, authorize
 from tooling.models import Grant, Receipt, Session
+from tooling.models.sessions import SessionKind
 from tooling.runtime import concurrency
 from tooling.upstreams.drivers import Attempt
 
@@ -23,7 +24,9 @@ async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
     lineage = [session, *[await sessions.get(ancestor) for ancestor in reversed(session.ancestors)]]
     # A call that was sent is polled to its end even if its session or key has ended, so that its outcome is known.
     was_sent = receipt.parked
-    keys = () if was_sent else {member.credential_id for member in lineage}
+    keys = set() if was_sent else {member.credential_id for member in lineage}
+    if session.kind == SessionKind.CONVERSATION and receipt.key_id and not was_sent:  # Its person may use several.
+        keys.add(receipt.key_id)
     call = CallFacts(
         receipt.agent,
         receipt.tool_key,

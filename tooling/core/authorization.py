@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from tooling.core import jsontext, rules, visibility
+from tooling.core import cel, jsontext, rules, visibility
 from tooling.core.config_schema import RuleSpec
 from tooling.core.jsontext import Json
 from tooling.core.people import NOBODY, PersonFacts
@@ -17,6 +17,7 @@ from tooling.core.rules import Need, Rule, Ruling, Voters
 from tooling.core.snapshot import ConfigSnapshot, Manifest
 
 MESSAGE_CHARACTERS = 4000
+_PLAINLY = "Spell out each program's name, with no variable, no eval and no pipe into a shell."
 KEY_HAS_ENDED = (
     "The key that opened this session, or its parent, has expired or was revoked, or its person is deactivated."
 )
@@ -105,6 +106,8 @@ def authorize(snapshot: ConfigSnapshot, call: CallFacts, now: float, assume: Ass
     ruling = _evaluate_rules(snapshot, call, assume.conditions if assume else {})
     if ruling.action == Outcome.DENY:
         message = f"The rule {ruling.rule.name} denies this call. {ruling.rule.spec.description}".strip()
+        if assume is None and _could_not_read_command(snapshot, call, ruling.rule):
+            message = f"The rule {ruling.rule.name} denies this call, because it cannot tell what would run. {_PLAINLY}"
         return Decision(Outcome.DENY, ruling, Refusal("denied_by_rule", message, ruling.rule))
     if not ruling.asks:
         return Decision(Outcome.ALLOW, ruling)
@@ -121,6 +124,11 @@ def authorize(snapshot: ConfigSnapshot, call: CallFacts, now: float, assume: Ass
             person=call.person.name,
         )
     return Decision(Outcome.ASK if missing else Outcome.ALLOW, ruling, None, asks, waived, call.person.name)
+
+
+def _could_not_read_command(snapshot: ConfigSnapshot, call: CallFacts, rule: Rule) -> bool:
+    when = rule.spec.when or ""
+    return "shell(" in when and cel.compiled(when).holds(variables(snapshot, call, call.sessions[0])) is None
 
 
 def _check_access(snapshot: ConfigSnapshot, call: CallFacts, now: float) -> Refusal | None:

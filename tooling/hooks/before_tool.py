@@ -10,7 +10,7 @@ from tooling.calls import admit, authorization, results
 from tooling.calls.call import CallingKey
 from tooling.calls.resolution import ResolvedCall
 from tooling.config import snapshot_store
-from tooling.core import receipt_states, validation
+from tooling.core import limits, receipt_states, validation
 from tooling.core.authorization import Outcome, Refusal
 from tooling.core.hooks import arguments, clients
 from tooling.core.hooks.arguments import HookCall
@@ -28,6 +28,7 @@ from tooling.telemetry import spans
 from tooling.upstreams.drivers import Attempt
 
 TIMEOUT_MARGIN_SECONDS = 10
+FIRES_TWICE_WITHIN = timedelta(seconds=5)
 REQUEST_SECONDS = 25  # Proxies end a silent request, so `toolcrib hook` waits in several.
 
 
@@ -47,27 +48,30 @@ async def judge(conversation: Conversation, hook: Hook, key: CallingKey) -> Answ
     spans.named(resolved.call.tool)
     limit = _seconds_to_wait(resolved.snapshot, resolved.session, hook)
     seconds = min(limit, REQUEST_SECONDS) if hook.additions else limit
-    new = build_receipt(resolved, made)
-    receipt = await _continued(hook, new)
+    receipt = await _continued(hook, build_receipt(resolved, made))
     while True:
         if receipt is None:
-            receipt = await group_commit.commit(_admit, await _authorize(resolved, new))
+            receipt = await group_commit.commit(_admit, await _authorize(resolved, build_receipt(resolved, made)))
             spans.describe(receipt, None)
             if receipt.state == State.RUNNING:
                 return Answer(receipt=receipt)
-        while receipt.state == State.HELD and results.worth_waiting_for(receipt):
-            if (left := started + seconds - time.monotonic()) <= 0:
-                break
-            receipt = await results.next_transition(receipt, left)
-        if receipt.state == State.QUEUED:
-            receipt, is_claimed = await _use_approval(resolved, receipt)
-            if is_claimed:
-                return Answer(receipt=receipt)
-        if not receipt.attempt:
-            return Answer(_denial(receipt), receipt, bool(hook.additions) and receipt.is_open and limit > seconds)
-        if hook.call_id and receipt.client_call_id == hook.call_id:  # The application fired this hook twice.
+        receipt, may_run = await _await_approval(resolved, receipt, started + seconds)
+        if may_run:
             return Answer(receipt=receipt)
-        receipt, new = None, build_receipt(resolved, made)  # An identical call used the approval.
+        if not receipt.attempt:
+            return Answer(_denial(receipt), receipt, may_wait_longer=receipt.is_open and limit > seconds)
+        receipt = None  # An identical call used the approval, so this one needs its own.
+
+
+async def _await_approval(resolved: ResolvedCall, receipt: Receipt, deadline: float) -> tuple[Receipt, bool]:
+    """Wait while the call is held. Return its receipt, and whether this hook's call may now run."""
+    while receipt.state == State.HELD and results.worth_waiting_for(receipt) and time.monotonic() < deadline:
+        receipt = await results.next_transition(receipt, deadline - time.monotonic())
+    has_started_it = False
+    if receipt.state == State.QUEUED:
+        receipt, has_started_it = await _use_approval(resolved, receipt)
+    has_fired_twice = receipt.attempt > 0 and receipt.client_call_id == resolved.call.call_id
+    return receipt, has_started_it or has_fired_twice
 
 
 def _seconds_to_wait(snapshot: ConfigSnapshot, session: Session, hook: Hook) -> float:
@@ -126,8 +130,11 @@ def _admit(request: AdmissionRequest) -> Receipt:
             state__in=receipt_states.OPEN, session=request.session, via=Via.HOOK, fingerprint=receipt.fingerprint
         )
         for earlier in sorted(identical.exclude(id=receipt.id), key=lambda one: (one.state == State.HELD, one.id)):
-            if earlier.state == State.RUNNING:  # An approval covers one answer.
-                is_repeat = bool(receipt.call_id) and earlier.call_id == receipt.call_id and not earlier.approver
+            if earlier.state == State.RUNNING:
+                has_same_id = bool(receipt.call_id) and earlier.call_id == receipt.call_id
+                # Some models reuse ids, so time counts too. An approved call is let through only once.
+                is_repeat = has_same_id and receipt.created_at - earlier.created_at < FIRES_TWICE_WITHIN
+                is_repeat = is_repeat and len(receipt.call_id) >= limits.SHORTEST_CALL_ID and not earlier.approver
             else:
                 is_repeat = earlier.state == State.QUEUED or receipt.state == State.HELD
             if is_repeat:

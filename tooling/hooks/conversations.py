@@ -1,6 +1,7 @@
 """Find or open the one session of a coding agent's conversation."""
 
 import contextlib
+import functools
 
 from django.db import IntegrityError
 
@@ -11,7 +12,7 @@ from tooling.core import jsontext, limits
 from tooling.core.hooks import arguments
 from tooling.core.hooks.payloads import Hook
 from tooling.core.snapshot import ConfigSnapshot
-from tooling.models import Conversation, Credential, Session
+from tooling.models import Conversation, Credential, PrunedConversation, Session
 from tooling.models.sessions import EndCause, SessionKind
 from tooling.runtime import concurrency
 
@@ -48,22 +49,38 @@ async def find_or_open(key: Credential, user: str, hook: Hook) -> Conversation:
         return found
     if found:
         await concurrency.run_db(sessions.end, found.session, cause=EndCause.CLOSED)
-
-    def store(session: Session) -> None:
-        if found:
-            Conversation.objects.filter(pk=found.pk).update(key=None)
-        project = jsontext.storable(arguments.resolve(hook, hook.start_folder), FOLDER_CHARACTERS)
-        Conversation.objects.create(
-            session=session,
-            key=digest,
-            client=hook.client,
-            client_id=jsontext.storable(hook.conversation, limits.LABEL_CHARACTERS),
-            project=found.project if found else project,
-        )
-
     with contextlib.suppress(IntegrityError):  # A parallel hook opened it first.
+        store = functools.partial(_store, digest, hook, found)
         await sessions.start(key, SessionKind.CONVERSATION, user=user, also_store=store)
     return await concurrency.run_db(rows.get)
+
+
+def _store(digest: str, hook: Hook, earlier: Conversation | None, session: Session) -> None:
+    """Make a new session the conversation's, under what held for its earlier session, pruned or not."""
+    if earlier:
+        Conversation.objects.filter(pk=earlier.pk).update(key=None)
+    pruned = PrunedConversation.objects.filter(key=digest).first()
+    known = earlier or pruned
+    project = known.project if known else arguments.resolve(hook, hook.start_folder)
+    Conversation.objects.create(
+        session=session,
+        key=digest,
+        client=hook.client,
+        client_id=jsontext.storable(hook.conversation, limits.LABEL_CHARACTERS),
+        project=jsontext.storable(project, FOLDER_CHARACTERS),
+    )
+    if pruned:
+        if pruned.end_cause in (EndCause.AGENT, EndCause.OPERATOR):
+            sessions.end(session, cause=EndCause(pruned.end_cause))
+        pruned.delete()
+
+
+def remember_before_pruning(session_ids: list[str]) -> None:
+    """Keep what must outlast these sessions. Call this in the transaction that deletes them."""
+    current = Conversation.objects.filter(session__in=session_ids, key__isnull=False).select_related("session")
+    PrunedConversation.objects.bulk_create(
+        PrunedConversation(key=str(one.key), project=one.project, end_cause=one.session.end_cause) for one in current
+    )
 
 
 async def _key_works(session: Session) -> bool:

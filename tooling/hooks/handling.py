@@ -23,6 +23,7 @@ async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) 
     answer = Answer()
     if hook.event == HookEvent.PROMPT:
         await reports.record_prompt(conversation, hook, spec)
+        await mcp_calls.forget_unmade(conversation)
     elif mcp_calls.is_gateway_call(snapshot, hook):
         is_coming = hook.event == HookEvent.BEFORE_TOOL and not hook.outage
         await (mcp_calls.announce if is_coming else mcp_calls.forget)(key, conversation, hook)

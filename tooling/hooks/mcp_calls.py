@@ -27,6 +27,8 @@ from tooling.sessions import catalogs
 from tooling.upstreams import back_channel
 
 ANNOUNCEMENT_LIFE = timedelta(hours=12)  # The application's own prompt comes between the hook and the call.
+JUST_NOW = timedelta(seconds=10)
+_SEND_IDS = (Client.CLAUDE_CODE, Client.CODEX)  # with their MCP calls
 
 _names: Cache[frozenset[str]] = Cache("comparable_tool_names", 2)
 
@@ -62,6 +64,12 @@ async def forget(key: Credential, conversation: Conversation, hook: Hook) -> Non
     await group_commit.commit(lambda: AnnouncedCall.objects.filter(pk__in=announced.values("pk")[:1]).delete())
 
 
+async def forget_unmade(conversation: Conversation) -> None:
+    """Drop, at a new prompt, the announcements that no call took. Those matched by content could take another's."""
+    if conversation.client not in _SEND_IDS:
+        await group_commit.commit(AnnouncedCall.objects.filter(conversation=conversation, taken_by="").delete)
+
+
 def forget_old() -> None:
     AnnouncedCall.objects.filter(at__lt=timezone.now() - ANNOUNCEMENT_LIFE).delete()
 
@@ -80,8 +88,10 @@ async def session_for(
     fingerprint = _fingerprint(key, listing.user, arguments.comparable(tool), sent)
     named = codex_session and conversations.key_of(key, listing.user, Client.CODEX, codex_session)
     session = await concurrency.run_db(_tie, listing, fingerprint, call_id, named)
-    if session is None or session.is_withdrawn:  # The latter's calls are refused.
-        return session or listing
+    if session is None:
+        return listing
+    if session.is_withdrawn:  # The call gets its receipt there, as refused.
+        return session
     declared = {name: value for name, value in listing.client.items() if name != "subscriptions"}
     await back_channel.declare(session, **declared)  # for an upstream's questions about a call that was held
     return await sessions.in_use(session)
@@ -100,20 +110,19 @@ def _tie(listing: Session, fingerprint: str, call_id: str | None, conversation_k
 
 def _take_announcement(listing: Session, fingerprint: str, call_id: str | None) -> Conversation | None:
     """Return the conversation that announced a call. With no id to go by, take the likeliest of the identical ones."""
-    found = list(AnnouncedCall.objects.select_related("conversation__session").filter(fingerprint=fingerprint))
-    if call_id:
-        found = [one for one in found if one.call_id == call_id]
-    if not found:
+    identical = AnnouncedCall.objects.select_related("conversation__session").filter(fingerprint=fingerprint)
+    found = identical.filter(call_id=call_id) if call_id else identical.exclude(conversation__client__in=_SEND_IDS)
+    just_now = timezone.now() - JUST_NOW
+
+    def likelihood(one: AnnouncedCall) -> tuple[bool, bool, bool, int]:
+        is_waiting = not one.taken_by  # A taken one can match only a re-send.
+        is_recent = one.at > just_now  # An older one was probably declined in the application.
+        may_use_this_session = one.conversation.listing_session_id in (None, listing.id)
+        return is_waiting, is_recent, may_use_this_session, one.pk
+
+    best = max(found, key=likelihood, default=None)
+    if best is None:
         return None
-    best = max(
-        found,
-        key=lambda one: (
-            not one.taken_by,
-            one.taken_by == listing.id or one.conversation.listing_session_id == listing.id,
-            one.conversation.listing_session_id is None,
-            one.pk,
-        ),
-    )
     if not call_id and best.taken_by != listing.id:
         AnnouncedCall.objects.filter(pk=best.pk).update(taken_by=listing.id)
     return best.conversation

@@ -8,7 +8,7 @@ from django.utils import timezone
 from tooling.calls import authorization, result_processing
 from tooling.calls.call import CallingKey
 from tooling.config import snapshot_store
-from tooling.core import jsontext
+from tooling.core import jsontext, receipt_states
 from tooling.core.authorization import Refusal
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.hooks import arguments
@@ -104,7 +104,7 @@ async def record_outage_call(conversation: Conversation, hook: Hook, key: Callin
     if resolved.manifest:
         vars(receipt).update(before_tool.start_changes(resolved.manifest))
     else:
-        vars(receipt).update(attempt=1, started_at=receipt.created_at, deadline_at=receipt.created_at)
+        receipt.attempt, receipt.started_at, receipt.deadline_at = 1, receipt.created_at, receipt.created_at
     if resolved.manifest and not resolved.refusal:
         decision = await authorization.decide(Attempt(receipt, resolved.manifest, made.arguments, resolved.snapshot))
         data |= {"would_have": decision.outcome, "would_rule": decision.ruling.rule.name if decision.ruling else ""}
@@ -117,14 +117,19 @@ def _store_outage_call(request: AdmissionRequest, data: Json | None = None) -> R
     own = Receipt.objects.filter(session=request.session, via=Via.HOOK)
     if recorded := own.filter(idempotency_key=receipt.idempotency_key).first():
         return recorded
-    # The gateway may have allowed the call, with an answer that never reached the hook.
-    answered = own.filter(client_call_id=receipt.call_id, fingerprint=receipt.fingerprint, attempt=1).first()
-    if answered and request.refusal and answered.is_open:
-        refusal = request.refusal
-        return receipts.transition(answered, State.REFUSED, data=refusal.data, **refusal.changes) or answered
-    if request.refusal:
-        return admission.admit(request) or receipt
-    return answered or receipts.create(receipt, None, data)
+    # The gateway may have taken the call, with an answer that never reached the hook.
+    identical = own.filter(client_call_id=receipt.client_call_id, fingerprint=receipt.fingerprint, idempotency_key=None)
+    taken = identical.filter(state__in=receipt_states.OPEN).order_by("id").last()
+    if refusal := request.refusal:
+        is_running = taken and taken.state == State.RUNNING
+        ended = taken and is_running and receipts.transition(taken, State.REFUSED, data=refusal.data, **refusal.changes)
+        return ended or admission.admit(request) or receipt
+    if taken and taken.state == State.RUNNING:
+        return taken
+    if taken:
+        message = f"It ran during an outage, so there is nothing left to decide. See {receipt.link} ."
+        receipts.transition(taken, State.CANCELLED, error_code="cancelled", error_message=message)
+    return receipts.create(receipt, None, data)
 
 
 def end_overdue() -> None:

@@ -126,7 +126,7 @@ def _check_recent_denial(receipt: Receipt) -> Refusal | None:
         return None
     denials = Receipt.objects.filter(state=State.DENIED, finished_at__gt=timezone.now() - DENIAL_WINDOW)
     for denied in denials.filter(fingerprint=receipt.fingerprint, resend_scope=receipt.resend_scope)[:1]:
-        message = f"{denied.error_message} Nobody is asked about the same call again for 5 minutes."
+        message = f"{denied.error_message.rstrip('.')}. Nobody is asked about the same call again for 5 minutes."
         return Refusal("denied", message, data={"denied": denied.id})
     return None
 

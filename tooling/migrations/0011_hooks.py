@@ -40,6 +40,14 @@ class Migration(migrations.Migration):
                 ("listing_catalog_id", models.TextField(default="")),
             ],
         ),
+        migrations.CreateModel(
+            name="PrunedConversation",
+            fields=[
+                ("key", models.TextField(primary_key=True, serialize=False)),
+                ("project", models.TextField()),
+                ("end_cause", models.TextField()),
+            ],
+        ),
         migrations.RemoveConstraint(
             model_name="receipt",
             name="known_state",

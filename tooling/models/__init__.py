@@ -16,7 +16,7 @@ from tooling.models.config import (
     Upstream,
 )
 from tooling.models.connections import PersonalConnection
-from tooling.models.conversations import AnnouncedCall, Conversation
+from tooling.models.conversations import AnnouncedCall, Conversation, PrunedConversation
 from tooling.models.dynamic import DynamicChange
 from tooling.models.feed import LogExport
 from tooling.models.installation import Installation, Pause, Process
@@ -61,6 +61,7 @@ __all__ = [
     "Person",
     "PersonalConnection",
     "Process",
+    "PrunedConversation",
     "RateUse",
     "Receipt",
     "Revision",

@@ -28,3 +28,11 @@ class AnnouncedCall(models.Model):
     call_id = models.TextField(default="")  # the application's own, if it gives one
     taken_by = models.TextField(default="")  # the MCP session that made the call
     at = models.DateTimeField(default=timezone.now)
+
+
+class PrunedConversation(models.Model):
+    """What must still hold if a conversation goes on after its session was pruned."""
+
+    key = models.TextField(primary_key=True)
+    project = models.TextField()
+    end_cause = models.TextField()  # of its session

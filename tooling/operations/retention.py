@@ -13,8 +13,9 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from tooling.core import ids, receipt_states
+from tooling.hooks import conversations
 from tooling.ledger import answer_tracking, events, pruning, sealing
-from tooling.models import Catalog, Connection, Delivery, Receipt, Revision, Session
+from tooling.models import Catalog, Connection, Delivery, Event, Receipt, Revision, Session
 from tooling.operations import rollups
 from tooling.runtime import concurrency, sql
 
@@ -76,6 +77,12 @@ def _sessions(before: datetime) -> QuerySet[Session]:
     return made_before.filter(~Exists(staying), ended_at__lt=before)
 
 
+def _prompts(before: datetime) -> QuerySet[Event]:
+    """Select the old prompts. They can hold a person's words, so they do not wait for their session to end."""
+    conversing = Session.objects.filter(conversation__isnull=False).values("id")
+    return Event.objects.filter(session_id__in=conversing, kind="session.prompted", at__lt=before)
+
+
 def due(before: datetime) -> Pruned:
     """Count what `prune` would remove."""
     sessions = _sessions(before)
@@ -93,7 +100,7 @@ def prune(before: datetime, actor: str = "", advance: Callable[[int], object] = 
     before = min(before, timezone.now())  # What ends from now on is not sealed yet, and would look tampered with.
     planned = due(before)
     pruned = Pruned()
-    if not planned.total:
+    if not (planned.total or _prompts(before).exists()):
         return pruned
     data = {"before": before.isoformat(), "receipts": planned.receipts, "sessions": planned.sessions}
     events.record("ledger.pruned", data, actor=actor, subject="ledger")
@@ -103,6 +110,8 @@ def prune(before: datetime, actor: str = "", advance: Callable[[int], object] = 
         pruned.receipts += count
         pruned.kept += len(batch) - count
         advance(len(batch))
+    for batch in _batches(_prompts(before), "id"):
+        _remove_prompts(batch)
     for batch in _batches(_sessions(before), "-id"):  # A child is newer than its parent.
         count, kept = _remove_sessions(batch)
         pruned.sessions += count
@@ -144,6 +153,12 @@ def _remove_receipts(receipt_ids: list[str]) -> int:
     return len(removable)
 
 
+def _remove_prompts(event_ids: list[int]) -> None:
+    with pruning.batch() as batch:
+        for event in sealing.EVENTS.among("id", event_ids):
+            batch.prune_events([event])
+
+
 def _remove_sessions(session_ids: list[str]) -> tuple[int, int]:
     """Remove sessions. Return how many were removed, and how many were kept as evidence of tampering."""
     removable: list[str] = []
@@ -162,6 +177,7 @@ def _remove_sessions(session_ids: list[str]) -> tuple[int, int]:
                 removable.append(id)
             else:
                 kept += 1
+        conversations.remember_before_pruning(removable)
         Connection.objects.filter(session_id__in=removable).delete()
         Session.objects.filter(id__in=removable).only("id").delete()
     return len(removable), kept

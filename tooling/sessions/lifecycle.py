@@ -185,10 +185,10 @@ def _open(session: Session, also_store: Callable[[Session], None] | None) -> Ses
                 catalogs.store(catalog)
                 session.catalog_id = catalog.id
                 session.save(force_insert=True)
-                if also_store:
-                    also_store(session)
                 person = {"person": session.person} if session.person else {}
                 _record_revision(session, "opened", "", {"agent": session.agent, "user": session.user, **person})
+                if also_store:
+                    also_store(session)
                 break
         snapshot = snapshot_store.get_fresh()
     return _cache_session(session)

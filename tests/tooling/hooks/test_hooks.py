@@ -5,9 +5,13 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from django.utils import timezone
 
 from tests.support.hooks import Conversation
 from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, in_thread, stdio_upstream, text, until
+from tooling import sessions
+from tooling.models import Event
+from tooling.operations import retention
 
 RULES = {
     "pushes": {"tools": ["*_shell"], "when": "args.command.startsWith('git push')", "action": "ask"},
@@ -31,7 +35,7 @@ def server(tmp_path_factory):
         "notes": stdio_upstream(trust_annotations=True, isolation="shared"),
     }
     agents = {
-        "dev": {"groups": ["local"], "hold": 0},
+        "dev": {"groups": ["local"], "hold": 0, "people": ["operator"]},
         "patient": {"groups": ["local", "notes"]},
         "paused": {"groups": ["local"]},
         "kept": {"groups": ["kept"]},
@@ -44,8 +48,6 @@ def server(tmp_path_factory):
 
 
 def events(server, **filters):
-    from tooling.models import Event
-
     return server.inside(lambda: list(Event.objects.filter(**filters).order_by("id").values_list("kind", "data")))
 
 
@@ -230,8 +232,6 @@ def test_a_conversation_that_an_operator_ended_stays_ended(server):
 
 
 def test_a_conversation_that_went_idle_keeps_its_project(server):
-    from tooling import sessions
-
     conversation = Conversation(server)
     first = conversation.shell("ls").receipt["session"]
     server.inside(lambda: sessions.end(sessions.load(first), cause="idle"))
@@ -271,14 +271,48 @@ def test_two_windows_on_one_key_are_two_sessions_with_their_own_mcp_calls(server
     assert windows[0].before("mcp__toolcrib__not_ours", {}).receipt["tool"] == "local_other"
 
 
-def test_an_mcp_call_with_no_id_is_tied_by_its_content_until_it_has_ended(server):
-    conversation = Conversation(server, "patient")
-    session = conversation.shell("ls").receipt["session"]
+def test_an_mcp_call_with_no_id_is_tied_by_its_content_to_the_newest_conversation_until_it_has_ended(server):
     sent = {"text": uuid.uuid4().hex}
-    announced = conversation.before("mcp__toolcrib__notes_echo", sent)
-    assert [receipt["session"] for receipt in call_over_mcp(server, "handshake", [(sent, None)])] == [session]
-    announced.report()
-    assert call_over_mcp(server, "handshake", [(sent, None)])[0]["session"] != session
+
+    def post(conversation, event, tool="mcp_toolcrib_notes_echo"):
+        body = {"session_id": conversation, "hook_event_name": event, "tool_name": tool, "tool_input": sent}
+        return server.api("POST", "/hooks/gemini", body, by=server.key("patient")).headers.get("toolcrib-receipt")
+
+    def session_of_a_call():
+        return call_over_mcp(server, "handshake", [(sent, None)])[0]["session"]
+
+    old, new = (server.receipt(post(name, "BeforeTool", "own"))["session"] for name in ("old", "new"))
+    claude = Conversation(server, "patient")
+    post("old", "BeforeTool")
+    post("new", "BeforeTool")
+    claude.before("mcp__toolcrib__notes_echo", sent)
+    assert session_of_a_call() == new
+    post("new", "AfterTool")
+    post("old", "BeforeAgent")
+    assert session_of_a_call() not in (old, new, claude.shell("ls").receipt["session"])
+
+
+def test_a_reused_short_id_is_a_new_call(server):
+    conversation = Conversation(server)
+    for call_id, receipts in (("call_1", 2), ("toolu_0123456789", 1)):
+        assert len({conversation.shell("ls", tool_use_id=call_id).id for _ in range(2)}) == receipts
+
+
+def test_a_command_that_cannot_be_read_is_denied_with_that_cause(server):
+    rule = {"tools": ["brief_shell"], "when": "shell(args.command).exists(c, c.program == 'dd')", "action": "deny"}
+    server.apply(rules={"no-dd": rule})
+    assert "cannot tell what would run" in Conversation(server, "brief").shell("$TOOL x").denial
+    assert "cannot tell" not in Conversation(server, "brief").shell("dd").denial
+
+
+def test_a_persons_keys_share_a_conversation_and_revoking_one_refuses_its_held_call(server):
+    issued = [server.post("/agents/dev/keys", {"user": "operator"}) for _ in range(2)]
+    conversation = Conversation(server, key=issued[0]["token"])
+    session = conversation.shell("ls").receipt["session"]
+    conversation.key = issued[1]["token"]
+    held = conversation.shell("git push")
+    server.api("DELETE", f"/keys/{issued[1]['id']}")
+    assert (held.receipt["session"], held.receipt["state"]) == (session, "refused")
 
 
 def test_hooks_from_an_outage_are_recorded_once_with_what_the_rules_would_have_said(server):
@@ -298,4 +332,20 @@ def test_hooks_from_an_outage_are_recorded_once_with_what_the_rules_would_have_s
     unanswered = conversation.shell("make", tool_use_id="toolu_lost")
     assert conversation.shell("make", tool_use_id="toolu_lost", toolcrib=outage(False)).id == unanswered.id
     assert ending(unanswered.receipt) == ("refused", "gateway_unreachable")
+    held = conversation.shell("git push", tool_use_id="toolu_held", toolcrib={"timeout": 0.1})
+    assert conversation.shell("git push", tool_use_id="toolu_held", toolcrib=outage(True)).id != held.id
+    assert held.receipt["state"] == "cancelled"
+
+
+def test_pruning_removes_old_prompts_but_not_what_holds_for_a_conversation(server):
+    ended, talking = Conversation(server), Conversation(server, "kept")
+    session = ended.shell("ls").report()["session"]
+    server.api("DELETE", f"/sessions/{session}", by="operator")
+    talking.prompt("private prompt")
+    server.inside(lambda: retention.prune(timezone.now()).total)
+    assert server.api("GET", f"/sessions/{session}").status_code == 404
+    assert not events(server, kind="session.prompted")
+    ended.cwd = "/"
+    refused = ended.shell("ls")
+    assert ("session was ended" in refused.denial, refused.receipt["arguments"]["project"]) == (True, "/home/dev/shop")
     server.run("ledger", "verify")

@@ -110,6 +110,10 @@ def _paths(hook: Hook, fields: Json, tool: HookTool) -> Iterator[str]:
     yield from named
     if name in _SEARCHES and not named:
         yield hook.cwd
+    if name in _SEARCHES:  # These choose the files whose content is searched.
+        yield from (
+            posixpath.join(*named[:1], files) for files in _texts(fields, ("glob", "include", "include_pattern"))
+        )
     if name == "glob":  # A pattern can lead out of the folder that is searched.
         for pattern in _texts(fields, ("pattern",)):
             if pattern.startswith(("/", "~")) or ".." in pattern:

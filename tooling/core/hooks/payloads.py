@@ -106,19 +106,19 @@ def read(client: Client, payload: Json) -> Hook:
     root = roots[0] if isinstance(roots, list) and roots and isinstance(roots[0], str) else ""
     cwd = _text(payload, "cwd") or root
     return Hook(
-        dialect(client, payload),
-        event,
-        conversation,
-        cwd,
-        (additions.project if additions else "") or root or cwd,
-        additions,
-        tool,
-        _parsed(_first(payload, "tool_input", "toolArgs", "args")),
-        jsontext.storable(_text(payload, "tool_use_id", "callID"), limits.LABEL_CHARACTERS),
-        _first(payload, *_RESULT_KEYS),
-        _has_failed(payload),
-        _prompt(payload),
-        payload.get("source", "user") == "user" and not payload.get("agent_id"),
+        client=dialect(client, payload),
+        event=event,
+        conversation=conversation,
+        cwd=cwd,
+        start_folder=(additions.project if additions else "") or root or cwd,
+        additions=additions,
+        tool=tool,
+        input=_parsed(_first(payload, "tool_input", "toolArgs", "args")),
+        call_id=jsontext.storable(_text(payload, "tool_use_id", "callID"), limits.LABEL_CHARACTERS),
+        result=_first(payload, *_RESULT_KEYS),
+        has_failed=_has_failed(payload),
+        prompt=_prompt(payload),
+        is_from_person=payload.get("source", "user") == "user" and not payload.get("agent_id"),
     )
 
 
