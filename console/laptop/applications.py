@@ -11,11 +11,17 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from console.laptop import Json
+from console.laptop import Failure, Json, json_edits, toml_edits
 from console.laptop.entries import Entry, JsonHook, JsonValue, TomlTable, WholeFile
 
-HOLD_SECONDS = 600  # for the hook before a tool, which waits for approvals
-REPORT_SECONDS = 30
+# The time that an application is told to give a hook. The one before a tool waits for approvals.
+BEFORE_TOOL_TIMEOUT = 600
+OTHER_TIMEOUT = 30
+_HOOKS_OFF = {
+    "claude-code": ("settings.json", ("disableAllHooks",), True),
+    "codex": ("config.toml", ("features", "hooks"), False),
+    "gemini": ("settings.json", ("hooksConfig", "enabled"), False),
+}
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,18 @@ class Application:
         names = {"codex": "config.toml", "gemini": "settings.json", "cursor": "mcp.json", "copilot": "mcp-config.json"}
         return self.folder / names[self.client]
 
+    def setting_against_hooks(self) -> str:
+        """Return the person's setting that turns every hook off, with its file, or "" if there is none."""
+        if self.client not in _HOOKS_OFF:
+            return ""
+        name, keys, value = _HOOKS_OFF[self.client]
+        try:
+            text = (self.folder / name).read_text("utf-8-sig")
+            found = toml_edits.get(text, keys) if name.endswith(".toml") else json_edits.get(text, keys)
+        except (Failure, OSError, UnicodeDecodeError):
+            return ""  # A file that cannot be read is reported when it is to be changed.
+        return f"{'.'.join(keys)} = {json.dumps(value)} in {self.folder / name}" if found is value else ""
+
     def mcp_entry(self, url: str, key: str | None) -> Entry:
         """Return the entry for the gateway's `/mcp`. With no key, it refers to TOOLCRIB_KEY."""
         references = {"cursor": "${env:TOOLCRIB_KEY}", "opencode": "{env:TOOLCRIB_KEY}"}
@@ -88,7 +106,7 @@ class Application:
         return JsonValue(("mcpServers", "toolcrib"), server)
 
     def hook_entries(self, program: list[str], *options: str) -> list[Entry]:
-        """Return the entries that run the hook command. `program` is the words that start the one file."""
+        """Return the entries that run the hook command. `program` is the words that start `toolcrib.pyz`."""
         words = [*program, "hook", self.client, *options]
         if self.client == "opencode":
             source = importlib.resources.files("console.laptop").joinpath("opencode_plugin.js").read_text()
@@ -98,7 +116,7 @@ class Application:
         return [JsonValue(("version",), 1, is_default=True), *hooks] if is_flat else [*hooks]
 
     def _hook(self, words: list[str], is_before: bool) -> Json:
-        seconds = HOLD_SECONDS if is_before else REPORT_SECONDS
+        seconds = BEFORE_TOOL_TIMEOUT if is_before else OTHER_TIMEOUT
         # If the program is missing or crashes, a tool is denied. A prompt or a result goes on.
         command = f"{shlex.join(words)} --timeout {seconds} || {'exit 2' if is_before else 'true'}"
         match self.client:

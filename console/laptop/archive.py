@@ -1,4 +1,4 @@
-"""Build the one file, a zip archive of this package that Python runs."""
+"""Build `toolcrib.pyz`, a zip archive of this package that Python runs."""
 
 import importlib.resources
 import importlib.util

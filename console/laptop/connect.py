@@ -3,12 +3,12 @@
 import argparse
 import json
 import os
-import shutil
+import shlex
 import sys
 import textwrap
 from pathlib import Path
 
-from console.laptop import Failure, applications, archive, managed, outages, settings_files, sign_in, stored
+from console.laptop import Failure, applications, archive, managed, outages, settings_files, sign_in, stored, undo
 from console.laptop.applications import APPLICATIONS, Application
 from console.laptop.entries import Entry
 from console.laptop.settings_files import SettingsFile
@@ -43,19 +43,20 @@ def main(words: list[str]) -> int:
             return 0
         if os.name != "posix":
             raise Failure("`connect` works on Linux and macOS. On Windows, run it in WSL.")
-        is_whole = _undo(options.dry_run) if options.undo else _connect(options.url, options.dry_run)
+        is_complete = (undo.run if options.undo else _connect)(options.url, options.dry_run)
     except (Failure, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0 if is_whole else 1
+    return 0 if is_complete else 1
 
 
 def _connect(url: str, dry_run: bool) -> bool:
     ca_file = os.environ.get("SSL_CERT_FILE", "")
     address, saved = Address(url, ca_file and str(Path(ca_file).absolute())), stored.read("connection.json")
-    saved = saved if saved.get("url") == address.url else {}
+    replaced = saved.get("url") if saved.get("url") != address.url else None
+    saved = {} if replaced else saved
     address.ca_file = address.ca_file or saved.get("ca_file", "")
     found = [application for application in APPLICATIONS if application.is_installed]
     if not found:
@@ -67,13 +68,43 @@ def _connect(url: str, dry_run: bool) -> bool:
         print(f"Nothing is changed. A real run also stores the key and the hook command in {stored.path()}.")
     else:
         key = _working_key(address, saved.get("key", ""))
-        connection = {"url": address.url, "key": key, "ca_file": address.ca_file}
-        stored.write(stored.path("connection.json"), json.dumps(connection).encode())
-        stored.write(stored.path(archive.NAME), archive.build(), 0o700)
+        _store(address, key)
     outcomes = [_set_up(application, address.url, key, dry_run) for application in found]
+    if replaced:
+        print(f"This {'would replace' if dry_run else 'replaced'} the connection to {replaced}.")
+        print(f"The key for that gateway still works until it is revoked. See {replaced}/me.")
+    _warn_of_other_address(address)
     if not dry_run:
-        print(f"Restart the applications that are open. To undo: python3 {stored.path(archive.NAME)} connect --undo")
+        _send_kept(outages.Gateway(address, key))
+        command = shlex.join(["python3", stored.path(archive.NAME), "connect", "--undo"])
+        print(f"Restart the applications that are open. To undo: {command}")
     return all(outcomes)
+
+
+def _store(address: Address, key: str) -> None:
+    stored.make_folder()
+    connection = {"url": address.url, "key": key, "ca_file": address.ca_file}
+    stored.write(stored.path("connection.json"), json.dumps(connection).encode())
+    stored.write(stored.path(archive.NAME), archive.build(), 0o700)
+
+
+def _warn_of_other_address(address: Address) -> None:
+    if not (given := os.environ.get("TOOLCRIB_URL")):
+        return
+    try:
+        other = Address(given).url
+    except Failure:
+        other = "no valid address"  # Its text may hold a password.
+    if other != address.url:
+        print(f"Warning: TOOLCRIB_URL names {other}, and the hooks use it in place of {address.url}. Unset it.")
+
+
+def _send_kept(gateway: outages.Gateway) -> None:
+    """Send the hooks from outages, those of earlier keys too, and say how many are left."""
+    if moved := gateway.take_over_kept():
+        print(f"Hooks from an outage that were kept under another key, and now go under this one: {moved}.")
+    gateway.send_kept()
+    undo.report_unsent()
 
 
 def _try_key(address: Address, key: str) -> Answer:
@@ -89,7 +120,7 @@ def _working_key(address: Address, saved_key: str) -> str:
     if not given and answer.real_status in (401, 403):
         answer = _try_key(address, key := sign_in.get_key(address))
     if answer.real_status != 200:
-        raise Failure(outages.explain(answer) + (" The key is the one in TOOLCRIB_KEY." if given else ""))
+        raise Failure(outages.explain(answer, address) + (" The key is the one in TOOLCRIB_KEY." if given else ""))
     if answer.body.strip() != b"{}":
         raise Failure(f"The answer from {address.url} is not Toolcrib's.")
     if answer.headers.get("toolcrib-hooks") == "not-granted":
@@ -101,7 +132,7 @@ def _working_key(address: Address, saved_key: str) -> str:
 
 
 def _program() -> list[str]:
-    """Return the words that start our copy of the one file, whatever the project's Python or its variables are."""
+    """Return the words that start our copy of `toolcrib.pyz`, whatever the project's Python or its variables are."""
     python = getattr(sys, "_base_executable", sys.executable)  # A virtual environment may not last.
     return [python, "-I", "-S", stored.path(archive.NAME)]
 
@@ -115,12 +146,17 @@ def _set_up(application: Application, url: str, key: str, dry_run: bool) -> bool
     hooks = [] if application.has_managed_hooks else application.hook_entries(_program())
     if not hooks:
         print("  Your organisation's managed settings have the hooks.")
-    hooks_text: str | None = ""
+    elif setting := application.setting_against_hooks():
+        print(f"  Warning: hooks are turned off by {setting}. Until you remove that, its own tools are not checked.")
+    trust: list[Entry] = []
+    are_hooks_done = True
     if hooks_file == mcp_file:
         server += hooks
     elif hooks or hooks_file in settings_files.changed_paths():
-        hooks_text = _change(hooks_file, hooks, key, dry_run)
-    trust = applications.codex_trust(hooks_file, hooks_text or "", hooks) if application.client == "codex" else []
+        text = _change(hooks_file, hooks, key, dry_run)
+        are_hooks_done = text is not None
+        if text and application.client == "codex":
+            trust = applications.codex_trust(hooks_file, text, hooks)
     if _change(mcp_file, server + trust, key, dry_run) is None:
         if trust:
             print("  Codex skips these hooks until you trust them under /hooks.")
@@ -131,8 +167,9 @@ def _set_up(application: Application, url: str, key: str, dry_run: bool) -> bool
         print(f"  That file is in a git repository, so it gets no key. Where {application.title} starts,")
         print(f"  set TOOLCRIB_KEY to the key in {stored.path('connection.json')}.")
     elif mcp_file.exists() and all(path.stat().st_mode & 0o005 for path in (mcp_file, *mcp_file.resolve().parents)):
-        print(f"  Other users of this machine can read the key in that file. To stop that: chmod 600 {mcp_file}")
-    return hooks_text is not None
+        command = shlex.join(["chmod", "600", str(mcp_file)])
+        print(f"  Other users of this machine can read the key in that file. To stop that: {command}")
+    return are_hooks_done
 
 
 def _change(path: Path, entries: list[Entry], key: str, dry_run: bool) -> str | None:
@@ -140,6 +177,8 @@ def _change(path: Path, entries: list[Entry], key: str, dry_run: bool) -> str | 
     try:
         file = SettingsFile(path)
         text = file.with_entries(entries)
+        if not dry_run:
+            file.add(entries)
         if text == file.text:
             print(f"  {path} is up to date.")
         elif dry_run:
@@ -149,51 +188,8 @@ def _change(path: Path, entries: list[Entry], key: str, dry_run: bool) -> str | 
                 added = entry.add(added)
             print(f"  Would add to {path}:\n{textwrap.indent(added.replace(key, HIDDEN_KEY).rstrip(), '    ')}")
         else:
-            file.add(entries)
             print(f"  Changed {path}.")
     except (Failure, OSError) as error:
-        _left_alone(path, error)
+        settings_files.report_left_alone(path, error)
         return None
     return text
-
-
-def _left_alone(path: Path, error: Exception) -> None:
-    sys.stdout.flush()
-    cause = error.strerror if isinstance(error, OSError) else error
-    print(f"  Left {path} alone: {cause}. Mend that, and run this again.", file=sys.stderr)
-
-
-def _undo(dry_run: bool) -> bool:
-    paths, saved, is_whole = settings_files.changed_paths(), stored.read("connection.json"), True
-    if not (paths or saved):
-        print("There is nothing to undo.")
-        return True
-    for path in paths:
-        try:
-            file = SettingsFile(path)
-            file.without_entries() if dry_run else file.undo()
-            print(f"{'Would remove' if dry_run else 'Removed'} Toolcrib's entries from {path}.")
-        except (Failure, OSError) as error:
-            _left_alone(path, error)
-            is_whole = False
-    if is_whole and not dry_run:  # A hook that is left in a file needs the program and the key.
-        _forget(saved)
-    return is_whole
-
-
-def _forget(saved: dict[str, str]) -> None:
-    """Delete our own files. Hooks from an outage that still cannot be sent stay."""
-    unsent = 0
-    if saved:
-        gateway = outages.Gateway(Address(saved["url"], saved.get("ca_file", "")), saved["key"])
-        gateway.send_kept()
-        unsent = len(gateway.kept())
-        print(f"The key works until it is revoked, and an application's backups may have it. See {saved['url']}/me.")
-    if unsent:
-        print(f"{unsent} hooks from an outage could not be sent. They are in {stored.path('outages')}.")
-    else:
-        shutil.rmtree(stored.path("outages"), ignore_errors=True)
-    for name in ("connection.json", settings_files.RECORD, archive.NAME):
-        stored.remove(stored.path(name))
-    if not any((folder := Path(stored.path())).iterdir()):
-        folder.rmdir()

@@ -4,17 +4,15 @@
 """
 
 import re
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
 from console.laptop import Failure, Json, json_edits, toml_edits
+from console.laptop.json_edits import or_empty_object
 
-_OUR_COMMAND = re.compile(r"toolcrib(\.pyz)?['\"]? hook [a-z-]+")
+_OUR_COMMAND = re.compile(r"(.+) hook [a-z-]+ --timeout \d+ \|\| (?:exit 2|true)")
 _OUR_FILE = "Written by `toolcrib connect`"
-
-
-def _as_json(text: str) -> str:
-    return text if text.strip() else "{}\n"
 
 
 def _drop_empty(text: str, keys: json_edits.Keys, original: str) -> str:
@@ -34,12 +32,12 @@ class JsonValue:
     is_default: bool = False
 
     def add(self, text: str) -> str:
-        if self.is_default and json_edits.get(_as_json(text), self.keys) is not None:
+        if self.is_default and json_edits.get(or_empty_object(text), self.keys) is not None:
             return text
-        return json_edits.put(_as_json(text), self.keys, self.value)
+        return json_edits.put(or_empty_object(text), self.keys, self.value)
 
     def remove(self, text: str, original: str) -> str:
-        text, original = _as_json(text), _as_json(original)
+        text, original = or_empty_object(text), or_empty_object(original)
         if self.is_default:
             return text  # Entries that were added since may need it.
         if (earlier := json_edits.get(original, self.keys)) is not None:
@@ -66,8 +64,17 @@ class JsonHook:
                 found.append(("hooks", self.event, index))
         return found
 
+    def has_later_hooks(self, text: str) -> bool:
+        """Return whether removing our hook would give another hook a new index."""
+        for place in self.places(text):
+            is_alone = len(place) > 3 and len(json_edits.get(text, place[:4])) == 1
+            *above, index = place[:3] if is_alone else place
+            if index != len(json_edits.get(text, tuple(above))) - 1:
+                return True
+        return False
+
     def _listed(self, text: str) -> list[Any]:
-        listed = json_edits.get(_as_json(text), ("hooks", self.event))
+        listed = json_edits.get(or_empty_object(text), ("hooks", self.event))
         return listed if isinstance(listed, list) else []
 
     def add(self, text: str) -> str:
@@ -79,15 +86,24 @@ class JsonHook:
         return json_edits.put(text, ("hooks", self.event, len(self._listed(text))), item)
 
     def remove(self, text: str, original: str) -> str:
-        text = _as_json(text)
+        text = or_empty_object(text)
         for place in reversed(self.places(text)):
             is_alone = len(place) > 3 and len(json_edits.get(text, place[:4])) == 1
             text = json_edits.remove(text, place[:3] if is_alone else place)
-        return _drop_empty(text, ("hooks", self.event), _as_json(original))
+        return _drop_empty(text, ("hooks", self.event), or_empty_object(original))
 
 
 def _is_ours(hook: Any) -> bool:
-    return isinstance(hook, dict) and bool(_OUR_COMMAND.search(str(hook.get("command") or hook.get("bash"))))
+    """Return whether a hook has the form that `connect` writes. Any other that runs our command is the person's."""
+    found = isinstance(hook, dict) and _OUR_COMMAND.fullmatch(str(hook.get("command") or hook.get("bash")))
+    if not found:
+        return False
+    try:
+        words = shlex.split(found[1])
+    except ValueError:
+        return False
+    is_our_program = len(words) == 4 and words[1:3] == ["-I", "-S"] and words[3].endswith("/toolcrib.pyz")
+    return is_our_program and shlex.join(words) == found[1]
 
 
 @dataclass

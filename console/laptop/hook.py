@@ -9,7 +9,7 @@ from console.laptop import Failure, Json, outages, payloads, stored, transport
 # The seconds that each application gives a hook by default. Cursor states none, and opencode has none.
 DEFAULT_TIMEOUTS = {"claude-code": 600, "codex": 600, "gemini": 60, "cursor": 30, "copilot": 30, "opencode": 600}
 ANSWER_SECONDS = 35  # The gateway answers a held call every 25 s.
-REPORT_SECONDS = 5  # for a hook that no tool waits for
+REPORT_ANSWER_SECONDS = 5  # for the answer to a hook that no tool waits for
 DENY = 2  # the exit status that every application takes as a denial
 USAGE = f"""\
 Usage: toolcrib hook CLIENT [--timeout SECONDS] [--url URL]
@@ -39,7 +39,8 @@ class _Hook:
             raise Failure("--timeout takes a number of seconds, up to 86400.")
         self.timeout, self.url = float(seconds), options.get("--url", "")
         self.payload: Json = {}
-        self.gateway: outages.Gateway | None = None  # It is set once there is reason to think that it is up.
+        self.gateway: outages.Gateway | None = None
+        self.should_send_kept = False  # whether there is reason to think that the gateway is up
 
     def seconds_left(self) -> float:
         """Return the time until our own deadline. It is before the application's, at which the call would run."""
@@ -47,12 +48,12 @@ class _Hook:
 
     def answer(self) -> bytes:
         """Return what to print, or raise."""
-        self.payload = transport.within(min(self.seconds_left(), ANSWER_SECONDS), _read_payload)
+        self.payload = transport.call_with_timeout(min(self.seconds_left(), ANSWER_SECONDS), _read_payload)
         sender = payloads.sender(self.client, self.payload)
         if sender != self.client and payloads.has_own_hook(sender, self.payload):
             return self.no_objection()
-        gateway = outages.Gateway(*stored.connection(self.url))
-        facts = transport.within(self.seconds_left(), lambda: payloads.local_facts(sender, self.payload))
+        gateway = self.gateway = outages.Gateway(*stored.connection(self.url))
+        facts = transport.call_with_timeout(self.seconds_left(), lambda: payloads.local_facts(sender, self.payload))
         self.payload["toolcrib"] = facts | {"timeout": self.timeout}
         return self._ask(gateway) if payloads.is_before_tool(self.payload) else self._report(gateway)
 
@@ -65,12 +66,12 @@ class _Hook:
             raise Failure("The tool's input is over Toolcrib's limit of 4 MiB. Do it in smaller steps.")
         answer = gateway.post(self.client, body, min(seconds, self.seconds_left()))
         if answer.status != 200:
-            raise Failure(outages.explain(answer))
+            raise Failure(outages.explain(answer, gateway.address))
         # An application would take a proxy's page, or any other server's JSON, for no objection.
         is_ours = answer.headers.keys() & {"toolcrib-on-outage", "toolcrib-error"} and _is_object(answer.body)
         if not is_ours and payloads.is_before_tool(self.payload):
             raise Failure(f"The answer from {gateway.address.url} is not Toolcrib's.")
-        self.gateway = gateway
+        self.should_send_kept = True
         return answer
 
     def _ask(self, gateway: outages.Gateway) -> bytes:
@@ -103,12 +104,12 @@ class _Hook:
             and gateway.kept()
             and gateway.keep(self.client, self.payload, ran=True)
         ):
-            self.gateway = gateway
+            self.should_send_kept = True
             return self.no_objection()
         try:
             # The gateway denies a request that it has not read, and after a tool a denial would replace the result.
-            if (answer := self._post(gateway, REPORT_SECONDS)).real_status != 200:
-                raise Failure(outages.explain(answer))
+            if (answer := self._post(gateway, REPORT_ANSWER_SECONDS)).real_status != 200:
+                raise Failure(outages.explain(answer, gateway.address))
         except transport.Outage:
             gateway.keep(self.client, self.payload, ran=True)
         return self.no_objection()
@@ -158,7 +159,7 @@ def _run(words: list[str]) -> int:
         _write(2, f"Toolcrib did not record this. {reason}\n".encode(errors="replace"))
         answer = hook.no_objection()
     _write(1, answer)
-    if hook.gateway:
+    if hook.gateway and hook.should_send_kept:
         try:
             hook.gateway.send_kept_in_background()
         except OSError:

@@ -30,6 +30,15 @@ def _skip(text: str, at: int) -> int:
     return gap.end()
 
 
+def or_empty_object(text: str) -> str:
+    """Return the text, with an empty object after it if it has only comments or nothing."""
+    if _skip(text, 0) < len(text):
+        return text
+    if not text.strip():
+        return "{}\n"
+    return text + ("" if text.endswith("\n") else _newline(text)) + "{}" + _newline(text)
+
+
 def _parse_value(text: str, start: int, at: int) -> _Node:
     node = _Node(start, at)
     closer = {"{": "}", "[": "]"}.get(text[at : at + 1])

@@ -1,17 +1,19 @@
 """The files for an organisation's managed settings. They hold no key, since each person has their own."""
 
 import json
+import shlex
 
 from console.laptop import archive, toml_edits
 from console.laptop.applications import APPLICATIONS, Application
 
 FOLDER = "/usr/local/lib/toolcrib"
+PYTHON = "/usr/bin/python3"  # A bare name would run whatever a project or an agent puts first on PATH.
 _PLUGIN = f"{FOLDER}/toolcrib-plugin.js"
 
 
 def _files(application: Application, url: str) -> dict[str, str]:
     text = ""
-    for entry in application.hook_entries(["python3", "-I", "-S", f"{FOLDER}/{archive.NAME}"], "--url", url):
+    for entry in application.hook_entries([PYTHON, "-I", "-S", f"{FOLDER}/{archive.NAME}"], "--url", url):
         text = entry.add(text)
     linux, mac = application.managed
     place = linux if linux == mac else f"{linux} (on macOS, {mac})"
@@ -27,7 +29,9 @@ def describe(url: str) -> str:
     """Return each file under a line that says where it goes."""
     parts = [
         f"# Install {url}/{archive.NAME} as {FOLDER}/{archive.NAME}, and merge these into each machine's files.\n"
-        f"# Each person then runs: python3 {FOLDER}/{archive.NAME} connect {url}\n"
+        f"# The hooks run {PYTHON}. Check that it is Python 3.11 or later on each machine. If it is not, as on\n"
+        "# macOS, put the absolute path of one that only an administrator can change in its place.\n"
+        f"# Each person then runs {shlex.join([PYTHON, f'{FOLDER}/{archive.NAME}', 'connect', url])}\n"
     ]
     for application in APPLICATIONS:
         parts += [f"# {application.title}: {place}\n{text}" for place, text in _files(application, url).items()]

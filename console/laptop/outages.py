@@ -18,7 +18,8 @@ class Gateway:
 
     def __init__(self, address: transport.Address, key: str) -> None:
         self.address, self._key = address, key
-        name = f"{zlib.crc32(address.url.encode()):08x}{zlib.crc32(key.encode()):08x}"
+        self._address_prefix = f"{zlib.crc32(address.url.encode()):08x}"
+        name = f"{self._address_prefix}{zlib.crc32(key.encode()):08x}"
         self._allow_file = stored.path(f"outages/{name}.allow")
         self._folder = stored.path(f"outages/{name}")
 
@@ -40,10 +41,21 @@ class Gateway:
 
     def kept(self) -> list[str]:
         """Return the names of the kept hooks, oldest first. Each is TIME_ID_CLIENT_SIZE."""
-        try:
-            return sorted(name for name in os.listdir(self._folder) if name[0].isdecimal())
-        except OSError:
-            return []
+        return _kept_in(self._folder)
+
+    def take_over_kept(self) -> int:
+        """Move the hooks that were kept for this address under other keys to this key. Return their number."""
+        moved = 0
+        for folder in _folders():
+            if folder != self._folder and os.path.basename(folder).startswith(self._address_prefix):
+                for name in _kept_in(folder):
+                    os.makedirs(self._folder, 0o700, exist_ok=True)
+                    try:
+                        os.replace(f"{folder}/{name}", f"{self._folder}/{name}")
+                    except FileNotFoundError:
+                        continue  # Another process has just sent it.
+                    moved += 1
+        return moved
 
     def keep(self, client: str, payload: Json, *, ran: bool) -> bool:
         """Store a hook to send later. Return False if there is no room for it."""
@@ -53,6 +65,7 @@ class Gateway:
         if len(sizes) >= MAX_HOOKS or sum(sizes) + len(body) > MAX_BYTES or len(body) > payloads.MAX_BODY_BYTES:
             return False
         try:
+            stored.make_folder()
             stored.write(f"{self._folder}/{time.time_ns():020}_{outage['id']}_{client}_{len(body)}", body)
         except OSError:
             return False
@@ -98,8 +111,30 @@ class Gateway:
             raise Failure(f"HTTP {status}")
 
 
-def explain(answer: transport.Answer) -> str:
+def _folders() -> list[str]:
+    """Return the folders of kept hooks, one for each address and key."""
+    try:
+        return [entry.path for entry in os.scandir(stored.path("outages")) if entry.is_dir()]
+    except FileNotFoundError:
+        return []
+
+
+def _kept_in(folder: str) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if name[0].isdecimal())
+    except OSError:
+        return []
+
+
+def count_kept() -> int:
+    """Return the number of kept hooks, for every address and key."""
+    return sum(len(_kept_in(folder)) for folder in _folders())
+
+
+def explain(answer: transport.Answer, address: transport.Address) -> str:
     """Return a sentence about an answer that is an error."""
+    if answer.status == 404:
+        return f"{address.url} answered HTTP 404. Check the address, and that the gateway's version has hooks."
     if 300 <= answer.status < 400:
         return f"The gateway's address redirects (HTTP {answer.status}), and a key never follows a redirect."
     try:

@@ -100,11 +100,18 @@ def _strings(value: object) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def _resolved(text: str, cwd: str) -> str:
+def _resolved(text: str, cwd: str) -> str | list[str]:
+    """Return where a path leads, or both places if that depends on the application.
+
+    The system follows a link before it takes a `..`. Some applications, such as Codex, first remove `..` as text.
+    """
     try:
-        return os.path.realpath(os.path.join(cwd, os.path.expanduser(text)))
+        path = os.path.join(cwd, os.path.expanduser(text))
+        real = os.path.realpath(path)
+        as_text = os.path.realpath(os.path.normpath(path)) if ".." in path else real
     except ValueError:  # It has a character that no path has.
         return text
+    return real if real == as_text else [real, as_text]
 
 
 def encode(payload: Json) -> bytes:

@@ -4,12 +4,13 @@ import hashlib
 import json
 import os
 import stat
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
 from console.laptop import Failure, Json, stored
-from console.laptop.entries import Entry
+from console.laptop.entries import Entry, JsonHook, WholeFile
 
 RECORD = "changes.json"
 _BOM = "\ufeff"
@@ -38,7 +39,7 @@ class SettingsFile:
         except UnicodeDecodeError:
             raise Failure("it is not UTF-8") from None
 
-    def _recorded_entries(self) -> list[Entry]:
+    def recorded_entries(self) -> list[Entry]:
         found = []
         for kind, fields in self._record.get("entries", ()):
             found.append(_KINDS[kind](**fields | ({"keys": tuple(fields["keys"])} if "keys" in fields else {})))
@@ -48,7 +49,7 @@ class SettingsFile:
         """Return the text with these entries, and without the ones that an earlier run added and this one does not."""
         text = self.text
         places = [_place(entry) for entry in entries]
-        for entry in self._recorded_entries():
+        for entry in self.recorded_entries():
             if _place(entry) not in places:
                 text = entry.remove(text, self._record["original"] or "")
         for entry in entries:
@@ -63,21 +64,35 @@ class SettingsFile:
         if _digest(self.text) == self._record["digest"]:
             return original
         text = self.text
-        for entry in self._recorded_entries():
+        for entry in self.recorded_entries():
             text = entry.remove(text, original or "")
         return None if original is None and "".join(text.split()) in ("", "{}") else text
 
+    def _without_unrecorded(self, entries: list[Entry]) -> str | None:
+        """Return the text without what was added by a run whose record is lost, or None if there would be no file."""
+        if self._content is None:
+            return None
+        text = self.text
+        for entry in entries:
+            is_ours = entry.places(text) if isinstance(entry, JsonHook) else entry.add(text) == text
+            if is_ours or isinstance(entry, WholeFile):
+                text = entry.remove(text, "")
+        return None if self.text and not text and not self.path.is_symlink() else text
+
     def add(self, entries: list[Entry]) -> None:
+        """Add the entries, and record them even if the file has them already."""
         text = self.with_entries(entries)
-        self._require_writable()
+        if text != self.text:
+            self._require_writable()
         record = {
-            "original": self.without_entries(),
+            "original": self.without_entries() if self._record else self._without_unrecorded(entries),
             "digest": _digest(text),
             "entries": [(type(entry).__name__, asdict(entry)) for entry in entries],
             "folders": self._record.get("folders") or [str(f) for f in self.path.parents if not f.exists()],
         }
         self._save_record(record)  # first, so that a run that is cut short can be undone
-        self._write(text)
+        if text != self.text:
+            self._write(text)
 
     def undo(self) -> None:
         text = self.without_entries()
@@ -114,6 +129,12 @@ class SettingsFile:
 def _place(entry: Entry) -> object:
     """Return what tells an entry from the others in its file, whatever its value."""
     return getattr(entry, "keys", None) or getattr(entry, "event", None)
+
+
+def report_left_alone(path: Path, error: Exception) -> None:
+    sys.stdout.flush()
+    cause = error.strerror if isinstance(error, OSError) else error
+    print(f"  Left {path} alone: {cause}. Fix the file, and run this again.", file=sys.stderr)
 
 
 def changed_paths() -> list[Path]:

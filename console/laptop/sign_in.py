@@ -39,7 +39,8 @@ class _Callback(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "text/plain")
         self.end_headers()
-        self.wfile.write(b"You can close this page, and return to your terminal.\n")
+        outcome = "You allowed this machine." if answer.get("code") else "You denied the sign-in. Nothing was changed."
+        self.wfile.write(f"{outcome} You can close this page, and return to your terminal.\n".encode())
         self.server.answers.put(answer)
 
     def log_message(self, *_: object) -> None:
@@ -67,7 +68,7 @@ def get_key(address: transport.Address) -> str:
     body = json.dumps({"code": code, "code_verifier": verifier}).encode()
     answer = transport.post(address, "/oauth/connect/key", body, 30)
     if answer.status != 200:
-        raise Failure(outages.explain(answer))
+        raise Failure(outages.explain(answer, address))
     issued = json.loads(answer.body)
     print(f"Signed in as {issued['person']}, acting as the agent {issued['agent']}.")
     return str(issued["key"])

@@ -12,6 +12,12 @@ def path(name: str = "") -> str:
     return os.path.join(os.path.expanduser("~/.config/toolcrib"), name)
 
 
+def make_folder() -> None:
+    """Make our folder, and have git ignore all that it will hold: many people keep ~/.config in a repository."""
+    if not os.path.exists(path(".gitignore")):
+        write(path(".gitignore"), b"*\n")
+
+
 def write(file: str, content: bytes, mode: int = 0o600) -> None:
     """Replace a file in one step, so that no reader sees a part of it."""
     folder, name = os.path.split(file)
@@ -57,12 +63,18 @@ def key_from_environment() -> str:
 
 def connection(url: str = "") -> tuple[Address, str]:
     """Return the address and the key for a hook. The stored key goes only to the address that it was stored for."""
+    origin = "--url" if url else "TOOLCRIB_URL"
     url, key = url or os.environ.get("TOOLCRIB_URL", ""), key_from_environment()
     saved = read("connection.json")
     address = Address(url or saved["url"], os.environ.get("SSL_CERT_FILE", "")) if url or saved else None
     if address and address.url == saved.get("url"):
         key = key or saved["key"]
         address.ca_file = saved.get("ca_file") or address.ca_file
+    if address and saved and not key:
+        raise Failure(
+            f"{origin} names {address.url}, but the stored key is for {saved['url']}. "
+            f"Change {origin}, or run `toolcrib connect` with that address."
+        )
     if not (address and key):
         raise Failure("Toolcrib is not set up here. Run `toolcrib connect URL`, or set TOOLCRIB_URL and TOOLCRIB_KEY.")
     return address, key

@@ -51,7 +51,7 @@ class Address:
         self.host, self.port = host.strip("[]"), int(port)
 
 
-def within(seconds: float, work: "Callable[[], T]") -> "T":
+def call_with_timeout(seconds: float, work: "Callable[[], T]") -> "T":
     """Return what `work` returns, or raise TimeoutError. A socket's own time-out would not cover a name's look-up."""
     results: list[T] = []
     errors: list[Exception] = []
@@ -74,12 +74,12 @@ def within(seconds: float, work: "Callable[[], T]") -> "T":
 
 
 def post(address: Address, path: str, body: bytes, seconds: float, key: str = "") -> Answer:
-    """Send JSON, and return the answer. Raise Outage, or Failure for what a wait would not mend."""
+    """Send JSON, and return the answer. Raise Outage, or Failure for an error that is not temporary."""
     head = f"POST {address.path}{path} HTTP/1.1\r\nHost: {address.authority}\r\nUser-Agent: toolcrib\r\n"
     head += f"Authorization: Bearer {key}\r\n" if key else ""
     head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
     try:
-        answer = within(seconds, lambda: _exchange(address, head.encode() + body, seconds))
+        answer = call_with_timeout(seconds, lambda: _exchange(address, head.encode() + body, seconds))
     except TimeoutError:
         raise Outage(f"Toolcrib at {address.url} did not answer in time.") from None
     except OSError as error:

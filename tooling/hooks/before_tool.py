@@ -47,7 +47,10 @@ async def judge(conversation: Conversation, hook: Hook, key: CallingKey) -> Answ
     resolved = await resolution.resolve(conversation.session, hook, made, key)
     spans.named(resolved.call.tool)
     limit = _seconds_to_wait(resolved.snapshot, resolved.session, hook)
-    seconds = min(limit, REQUEST_SECONDS) if hook.additions else limit
+    seconds = limit
+    if hook.additions:
+        # The first request does not wait. Until the command knows that a call is held, an outage could let it run.
+        seconds = min(limit, REQUEST_SECONDS if hook.additions.receipt else 0)
     receipt = await _continued(hook, build_receipt(resolved, made))
     while True:
         if receipt is None:

@@ -1,4 +1,4 @@
-"""The routes of `toolcrib connect`: its one file, its consent page, and the exchange of a code for a personal key."""
+"""The routes of `toolcrib connect`: its download, its consent page, and the exchange of a code for a personal key."""
 
 import functools
 import re

@@ -133,9 +133,8 @@ def test_the_installed_hook_needs_no_variable_and_denies_if_its_program_is_gone(
         return subprocess.run(hooks[event][-1]["hooks"][0]["command"], shell=True, input=payload, **options)
 
     assert run("PreToolUse").stdout == "{}"
-    assert (
-        "not set up" in run("PreToolUse", TOOLCRIB_URL=f"{server.url}/other").stderr
-    )  # The key stays with its address.
+    elsewhere = run("PreToolUse", TOOLCRIB_URL=f"{server.url}/other").stderr  # The key stays with its address.
+    assert f"names {server.url}/other, but the stored key is for {server.url}." in elsewhere
     (laptop.home / ".config/toolcrib/toolcrib.pyz").unlink()
     assert [run(event).returncode for event in ("PreToolUse", "PostToolUse", "UserPromptSubmit")] == [2, 0, 0]
 
@@ -155,12 +154,12 @@ def test_managed_settings_are_printed_with_the_address_and_no_key(server, laptop
     files = dict(re.findall(r"^# [\w ]+: (/\S+).*\n((?:(?!#).*\n)+)", shown, re.M))
     parsers = {"json": json.loads, "toml": tomllib.loads, "js": str}
     parsed = {name: parsers[name.rpartition(".")[2]](text) for name, text in files.items()}
-    assert len(parsed) == 7
+    assert len(parsed) == 7 and '"python3' not in shown and '"/usr/bin/python3 -I' in shown
     assert f"hook codex --url {server.url}" in str(parsed["/etc/codex/requirements.toml"]["hooks"]["PreToolUse"])
 
 
 @pytest.mark.long
-def test_a_person_downloads_the_one_file_signs_in_and_gets_a_key_that_they_can_revoke(server, laptop, visit):
+def test_a_person_downloads_the_program_signs_in_and_gets_a_key_that_they_can_revoke(server, laptop, visit):
     page = visit(server, "/me", "alice")
     with page.expect_download() as download:
         page.click("text=Download toolcrib.pyz")

@@ -8,6 +8,8 @@ import pytest
 from console.laptop import outages, transport
 from tests.support.laptop import Laptop, StubGateway, tls_context
 from tests.support.server import Toolcrib, ending, free_port, until
+from tooling.core.hooks import arguments, payloads
+from tooling.core.hooks.clients import Client
 
 DENY, ALLOW = {"Toolcrib-On-Outage": "deny"}, {"Toolcrib-On-Outage": "allow"}
 DOWN = (502, {}, "Bad gateway")
@@ -111,6 +113,19 @@ def test_it_resolves_links_in_the_input_and_in_a_patch(tmp_path):
         at(stub.url, tmp_path).hook("claude-code", sent, CLAUDE_PROJECT_DIR=str(tmp_path / "link"))
     links = {"link/a": f"{tmp_path}/real/a", "~/b": f"{tmp_path}/b", "link/../link/c": f"{tmp_path}/real/c"}
     assert stub.received == [sent | {"toolcrib": {"links": links, "project": f"{tmp_path}/real", "timeout": 600}}]
+
+
+def test_a_path_with_dots_after_a_link_is_judged_as_both_places(tmp_path):
+    project = tmp_path / "project"
+    (project / "a/b/c").mkdir(parents=True)
+    (project / "link").symlink_to("a/b/c")
+    with StubGateway((200, DENY, "{}")) as stub:
+        laptop = at(stub.url, tmp_path)
+        laptop.hook("codex", before("*** Add File: link/../../escaped", cwd=str(project), tool_name="apply_patch"))
+        laptop.hook("codex", before(cwd=str(project), tool_input={"command": "ls", "workdir": "link/../.."}))
+    patch, command = (arguments.call_of(payloads.read(Client.CODEX, sent), "").arguments for sent in stub.received)
+    assert patch["paths"] == [f"{project}/a/escaped", f"{tmp_path}/escaped"]
+    assert "cwd" not in command
 
 
 @pytest.mark.parametrize(

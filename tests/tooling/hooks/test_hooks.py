@@ -134,7 +134,9 @@ def test_the_retry_of_a_held_call_uses_its_approval_once(server):
 def test_a_denial_is_passed_on_and_an_approval_is_checked_again(server):
     conversation = Conversation(server, "patient")
     waiting = conversation.shell("git push a", toolcrib={"timeout": 0.1})
-    assert "toolcrib-waiting" not in waiting.headers
+    assert waiting.headers["toolcrib-waiting"] == waiting.id
+    last = conversation.shell("git push a", toolcrib={"timeout": 0.1, "receipt": waiting.id})
+    assert last.id == waiting.id and "toolcrib-waiting" not in last.headers
     server.post(f"/receipts/{waiting.id}/deny", {"note": "Open a pull request."}, by="approver")
     continued = conversation.shell("git push a", toolcrib={"receipt": waiting.id, "waited": 25})
     assert (continued.id, "Open a pull request." in continued.denial) == (waiting.id, True)
@@ -144,6 +146,12 @@ def test_a_denial_is_passed_on_and_an_approval_is_checked_again(server):
     assert "freeze" in conversation.shell("git push b", toolcrib={"receipt": waiting.id}).denial
     assert waiting.receipt["state"] == "refused"
     server.apply(rules={"freeze": None})
+
+
+def test_the_commands_first_request_for_a_held_call_does_not_wait(server):
+    # Its time-out is shorter than one request's wait, so a request that waited would leave no time for another.
+    held = Conversation(server, "patient").shell("git push first", toolcrib={"timeout": 20})
+    assert held.denial and held.headers["toolcrib-waiting"] == held.id
 
 
 def test_a_grant_covers_the_conversation_and_no_other(server):

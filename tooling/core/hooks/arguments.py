@@ -67,9 +67,12 @@ def call_of(hook: Hook, project: str) -> HookCall:
     match tool:
         case HookTool.SHELL:
             own = {"command": _command(fields)}
-            cwd = next((resolve(hook, folder) for folder in _texts(fields, _FOLDER_KEYS)), cwd)
+            if folders := _texts(fields, _FOLDER_KEYS):
+                places = _places(hook, folders[0])
+                cwd = places[0] if len(places) == 1 else ""
         case HookTool.READ | HookTool.WRITE:
-            own = {"paths": list(dict.fromkeys(resolve(hook, path) for path in _paths(hook, fields, tool)))}
+            places = [place for path in _paths(hook, fields, tool) for place in _places(hook, path)]
+            own = {"paths": list(dict.fromkeys(places))}
         case HookTool.FETCH:
             # Gemini CLI takes any number of addresses in a prompt. Several, joined, are no address to `host`.
             own = {"url": " ".join(_texts(fields, ("url",)) or _URL.findall(" ".join(_texts(fields, ("prompt",)))))}
@@ -81,12 +84,23 @@ def call_of(hook: Hook, project: str) -> HookCall:
 
 def resolve(hook: Hook, path: str) -> str:
     """Return a path as the developer's machine resolved it or, failing that, joined to the hook's cwd as text."""
-    links = hook.additions.links if hook.additions else {}
-    if path in links or not path or path.startswith("~"):  # Only that machine knows its home folders.
-        return links.get(path, path)
-    cwd = links.get(hook.cwd, hook.cwd)
+    return _places(hook, path)[0]
+
+
+def _places(hook: Hook, path: str) -> list[str]:
+    """Return each place that a path may lead to. A `..` after a link has two, as applications differ on it."""
+    if found := _linked(hook, path):
+        return found
+    if not path or path.startswith("~"):  # Only the developer's machine knows its home folders.
+        return [path]
+    cwd = (_linked(hook, hook.cwd) or [hook.cwd])[0]
     paths = ntpath if _ON_WINDOWS.match(cwd) else posixpath
-    return str(paths.normpath(paths.join(cwd, path)))
+    return [str(paths.normpath(paths.join(cwd, path)))]
+
+
+def _linked(hook: Hook, path: str) -> list[str]:
+    found = hook.additions.links.get(path, []) if hook.additions else []
+    return [found] if isinstance(found, str) else found
 
 
 def _texts(fields: Json, keys: tuple[str, ...]) -> list[str]:

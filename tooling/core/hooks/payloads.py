@@ -43,7 +43,8 @@ class Additions(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    links: dict[str, str] = {}  # by a path as the payload gives it, that path with its links resolved
+    # By a path as the payload gives it, that path with its links resolved, or each place that it may lead to.
+    links: dict[str, str | Annotated[list[str], Field(min_length=1)]] = {}
     project: str = ""
     timeout: _Seconds | None = None  # what the application gives this hook
     waited: _Seconds = 0
