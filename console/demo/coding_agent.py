@@ -41,7 +41,8 @@ class Application:
 
     async def use_over_mcp(self, tool: str, **arguments: Any) -> None:
         """Call one of the gateway's tools between its hooks, which put it in the conversation's session."""
-        call = {"tool_name": f"mcp__toolcrib__{tool}", "tool_input": arguments}
+        call_id = f"toolu_{uuid.uuid4().hex[:24]}"
+        call = {"tool_name": f"mcp__toolcrib__{tool}", "tool_input": arguments, "tool_use_id": call_id}
         headers = {"Authorization": f"Bearer {self._demo.credentials['dev']}"}
         async with (
             httpx2.AsyncClient(headers=headers, timeout=60, trust_env=False) as http,
@@ -49,7 +50,7 @@ class Application:
         ):
             await client.list_tools()
             await self.hook("PreToolUse", **call)
-            await client.call_tool(tool, arguments)
+            await client.call_tool(tool, arguments, meta={"claudecode/toolUseId": call_id})
             await self.hook("PostToolUse", **call, tool_response={})
 
 

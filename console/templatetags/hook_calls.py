@@ -15,6 +15,7 @@ from console.templatetags.console import plain
 from console.templatetags.receipts import redacted_text
 from tooling.core import jsontext
 from tooling.core.hooks.clients import TITLES
+from tooling.core.hooks.tools import HookTool
 from tooling.core.jsontext import Json
 from tooling.core.rule_replay import TRUNCATION_KEYS
 from tooling.models import Receipt
@@ -61,7 +62,7 @@ def hook_call(receipt: Receipt) -> dict[str, Any]:
     arguments: Json = receipt.arguments
     rest = arguments.get("input")
     edits: list[file_edits.Edit] = []
-    if receipt.tool_key.endswith("/write") and isinstance(rest, dict | str):
+    if receipt.tool_key.partition("/")[2] == HookTool.WRITE and isinstance(rest, dict | str):
         edits, rest = file_edits.read(rest if isinstance(rest, dict) else {"input": rest})
     if isinstance(rest, dict):
         rest = {

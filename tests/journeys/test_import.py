@@ -13,6 +13,8 @@ import tomli_w
 from tests.support.server import Toolcrib, in_thread, lines, stdio_upstream, text, until
 from tooling.config import apply, snapshot_store
 
+pytestmark = pytest.mark.long
+
 SECRET = "dummy-imported-7781"
 
 

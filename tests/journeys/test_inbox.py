@@ -9,6 +9,8 @@ from tests.support.server import PYTHON_TOOLS, Toolcrib, lines, until
 from tooling import models
 from tooling.accounts import credentials
 
+pytestmark = pytest.mark.long
+
 expect.set_options(timeout=20_000)
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS},

@@ -72,6 +72,7 @@ def _store(digest: str, hook: Hook, earlier: Conversation | None, session: Sessi
     if pruned:
         if pruned.end_cause in (EndCause.AGENT, EndCause.OPERATOR):
             sessions.end(session, cause=EndCause(pruned.end_cause))
+            session.refresh_from_db()  # This copy is about to be cached.
         pruned.delete()
 
 

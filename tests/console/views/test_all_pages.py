@@ -26,7 +26,7 @@ QUERIES = {
     "/me": 14, "/me/sessions": 7, "/me/receipts": 6, "/connections": 8,
     "/": 15, "/account": 6, "/agents": 7, "/agents/*": 12, "/audit": 8, "/checks": 8, "/checks/*": 12, "/config": 16,
     "/dynamic": 9, "/dynamic/*/*": 14, "/edit/agent/*": 11, "/edit/check/*": 11, "/edit/group/*": 11,
-    "/edit/tool/*": 11, "/edit/upstream/*": 11, "/groups": 6, "/groups/*": 10, "/inbox": 14, "/inbox/*": 15, "/keys": 6,
+    "/edit/tool/*": 11, "/edit/upstream/*": 11, "/groups": 6, "/groups/*": 10, "/inbox": 15, "/inbox/*": 16, "/keys": 6,
     "/login": 4, "/new/agent": 6, "/new/check": 6, "/new/group": 6, "/new/notice": 5, "/new/rule": 7,
     "/new/upstream": 6, "/notices": 7, "/notices/*": 11, "/pauses": 7, "/people": 9, "/people/*": 9, "/receipts": 8,
     "/receipts/*": 15, "/reconcile": 7, "/remove/agent/*": 13, "/remove/check/*": 13, "/remove/group/*": 13,

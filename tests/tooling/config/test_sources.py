@@ -13,6 +13,8 @@ from tests.support.server import Toolcrib
 from tooling import models
 from tooling.config import apply
 
+pytestmark = pytest.mark.long
+
 ALLOW_ALL = '[rules.NAME-all]\nagents = ["NAME"]\naction = "allow"\n'
 AGENT = '[agents.NAME]\ngroups = ["session", "workspace"]\n'
 

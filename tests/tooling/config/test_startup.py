@@ -11,6 +11,8 @@ from tooling import models
 from tooling.config import apply, files, sources, startup
 from tooling.core import secret_detection
 
+pytestmark = pytest.mark.long
+
 FILE = """\
 source = "prod"
 [checks.vpn]
