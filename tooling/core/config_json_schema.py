@@ -3,7 +3,7 @@
 from typing import Any
 
 from tooling.core.config_descriptions import DESCRIPTIONS
-from tooling.core.config_schema import BUILTIN_GROUPS, KINDS, NAME, PERIODS, Spec
+from tooling.core.config_schema import BUDGET, BUILTIN_GROUPS, KINDS, NAME, PERIODS, Spec
 from tooling.core.jsontext import Json
 from tooling.core.policy_test_schema import PolicyTestSpec
 
@@ -18,7 +18,8 @@ def _one_of(*keys: str) -> Json:
 _CONSTRAINTS: dict[str, Json] = {
     "upstreams": _one_of("url", "command", "module", "hooks"),
     "checks": _one_of("env", "file", "http", "tcp", "command", "python"),
-    "rules": {"anyOf": [{"required": ["action"]}, {"required": ["rate"]}]},
+    "rules": {"anyOf": [{"required": [key]} for key in ("action", "rate", "budget", "mask")]},
+    "rules.budget": {"pattern": f"^{BUDGET}$"},
     "rules.rate": {"pattern": rf"^[1-9][0-9]{{0,8}}/({'|'.join(PERIODS)})$"},
     "notices": _one_of("webhook", "url") | {"dependencies": {"webhook": ["secret"]}},
 }

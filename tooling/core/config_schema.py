@@ -18,6 +18,7 @@ BUILTIN_GROUPS = ("capabilities", "session", "workspace", "dynamic", "code")
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 HOOK_DEADLINE_SECONDS = 900
 PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+BUDGET = rf"[0-9]{{1,12}}(\.[0-9]{{1,6}})?/({'|'.join(PERIODS)})"
 # ${VAR} and ${VAR:-default} read the host; ${secret:NAME} reads a secret that is stored encrypted.
 # ${person:NAME} reads a secret that the session's person gave for this upstream.
 REFERENCE = re.compile(
@@ -44,7 +45,16 @@ def _web_address(url: str) -> str:
     return url
 
 
+def _label(label: str) -> str:
+    if not NAME.fullmatch(label):
+        raise ValueError("write a label of up to 64 letters, digits, hyphens and underscores")
+    return label
+
+
 WebAddress = Annotated[str, AfterValidator(_web_address)]
+Label = Annotated[str, AfterValidator(_label)]
+ValuePath = Annotated[str, Field(pattern=r"\S")]
+MaskKind = Literal["secrets", "card", "iban", "us_ssn", "email", "phone"]
 
 
 class Spec(BaseModel):
@@ -104,6 +114,8 @@ class UpstreamSpec(Spec):
     protocol: Literal["auto", "handshake"] = "auto"
     enabled: bool = True
     trust_annotations: bool = False
+    trusted: bool = False
+    labels: list[Label] = []
     roots: bool = False  # whether it is told a caller's roots, which some servers take as the folders to allow
     prefix: Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_-]*)?$")] | None = None
     include: list[str] = ["*"]
@@ -175,6 +187,10 @@ class ToolSpec(Spec):
     deadline: Seconds | None = None
     enabled: bool = True
     redact: list[str] = []
+    targets: list[ValuePath] | None = None  # With None, no call of the tool is traced.
+    trusted: bool | None = None  # None leaves it to the upstream
+    trusted_fields: list[ValuePath] = []
+    labels: list[Label] = []
 
 
 class CheckSpec(Spec):
@@ -244,8 +260,14 @@ def _rate(rate: str) -> str:
     return rate
 
 
+def _budget(budget: str) -> str:
+    if not re.fullmatch(BUDGET, budget, re.ASCII) or not float(budget.partition("/")[0]):
+        raise ValueError(f'write an amount above 0 and one of {", ".join(PERIODS)}, such as "1000/day" or "12.50/hour"')
+    return budget
+
+
 class RuleSpec(Spec):
-    """`[rules.NAME]`: allows, asks about, denies or rate-limits the calls that it matches."""
+    """`[rules.NAME]`: allows, asks about, denies, limits or masks the calls that it matches."""
 
     description: str = ""
     tools: Annotated[list[str], Field(min_length=1)] = ["*"]
@@ -256,13 +278,22 @@ class RuleSpec(Spec):
     approvers: list[str] = []
     expires: Annotated[float, Field(gt=0, le=30 * 86400)] = 900
     rate: Annotated[str, AfterValidator(_rate)] | None = None
+    budget: Annotated[str, AfterValidator(_budget)] | None = None
+    amount: str | None = None
+    per: Literal["agent", "person", "session"] = "agent"
+    over: Literal["deny", "ask"] = "deny"
+    mask: list[MaskKind] = []
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
-        if not (self.action or self.rate):
-            raise ValueError('give an action ("allow", "ask" or "deny"), a rate, or both')
-        if self.action != "ask" and (self.quorum > 1 or self.approvers):
-            raise ValueError('quorum and approvers go with action = "ask"')
+        if not (self.action or self.rate or self.budget or self.mask):
+            raise ValueError('give an action ("allow", "ask" or "deny"), a rate, a budget or a mask')
+        if "ask" not in (self.action, self.over) and (self.quorum > 1 or self.approvers):
+            raise ValueError('quorum and approvers go with action = "ask" or over = "ask"')
+        if not self.budget and (self.amount is not None or self.over != "deny"):
+            raise ValueError("amount and over go with a budget")
+        if self.per != "agent" and not (self.rate or self.budget):
+            raise ValueError("per goes with a rate or a budget")
         return self
 
 
