@@ -58,7 +58,7 @@ def _report(error: SandboxError) -> str:
 async def _continue_script(ctx: ToolContext, handle: list[Any]) -> Json | Pending:
     """Make the script's calls and run it on, until it ends or must wait."""
     number, tool, arguments, snapshot, printed, seconds_left, masked_values, *secrets = handle
-    secret_values.scope().update(secrets)
+    secret_values.scope().add_ordinary(secrets)
     ctx._masked_values.update(masked_values)
     step: Done | Paused = Paused(tool, arguments, base64.b64decode(snapshot), printed, seconds_left)
     receipt = await concurrency.run_db(
@@ -147,12 +147,12 @@ async def _resume_with_result(ctx: ToolContext, paused: Paused, receipt: Receipt
 
 
 async def _mask_echoed_secrets(snapshot: ConfigSnapshot, receipt: Receipt, result: Json) -> None:
-    """Mask, in the script's result and its later calls, the person's secrets that an inner call's result repeats."""
+    """Redact, in the script's receipt and its later calls', the person's values that an inner call's result repeats."""
     if not personal.is_per_person(snapshot, receipt.upstream):
         return
     for secret in await concurrency.run_db(personal.secrets_of, snapshot, receipt.upstream, receipt.person):
         if await asyncio.to_thread(redaction.Redactor([secret]).strings, result) != result:
-            secret_values.scope().add(secret)
+            secret_values.scope().add_ordinary([secret])
 
 
 def _masked(snapshot: ConfigSnapshot, tool_key: str, paused: Paused, result: Json) -> set[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tooling.core import redaction, visibility
 from tooling.core.jsontext import Json
+from tooling.core.masks import MARKER
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.core.validation import too_deep
 from tooling.runtime import secret_values
@@ -43,7 +44,7 @@ def finding(attempt: Attempt, found: Any) -> Any:
     if found is None or visibility.always_asks(attempt.manifest):  # A dynamic tool's approver must see all its source.
         return redactor.value(found)
     masked = redaction.masked_values(attempt.arguments, arguments(snapshot, key, attempt.arguments))
-    return redactor.value(found, paths(snapshot, key), masked)
+    return secret_values.masker(snapshot, attempt.masks).value(redactor.value(found, paths(snapshot, key), masked))
 
 
 def result(attempt: Attempt, unredacted: Json) -> Json:
@@ -52,5 +53,8 @@ def result(attempt: Attempt, unredacted: Json) -> Json:
     masked = set(attempt.masked_values or ())
     if attempt.arguments != receipt.arguments:
         masked.update(redaction.masked_values(attempt.arguments, receipt.arguments))
+    if masked and attempt.mask_counts:  # Where such an argument is repeated, a part of it may be masked already.
+        partly_masked = map(secret_values.masker(attempt.snapshot, attempt.masks).text, list(masked))
+        masked.update(text for text in partly_masked if not MARKER.fullmatch(text))
     redactor = secret_values.redactor(attempt.snapshot)
     return redactor.result(unredacted, paths(attempt.snapshot, receipt.tool_key), masked)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tooling.calls import redacted_copies
+from tooling.calls import agent_copies, redacted_copies
 from tooling.core import jsontext, limits
 from tooling.core.errors import AttemptError, NoAnswer
 from tooling.core.jsontext import Json
@@ -26,12 +26,20 @@ async def process_result(attempt: Attempt, result: Json) -> StoredResult:
 
 
 def _prepare(attempt: Attempt, result: Json, encoded: bytes) -> StoredResult:
+    masked = agent_copies.result(attempt, result)
+    if masked is not result:
+        result, encoded = masked, jsontext.encode(masked)
     return receipts.prepare_result(attempt.receipt, result, encoded, redacted_copies.result(attempt, result))
 
 
 def process_error(attempt: Attempt, error: AttemptError) -> str:
-    """Return the message of a failed attempt, redacted and shortened for its receipt."""
-    return error_message(redacted_copies.result(attempt, text_result(str(error))))
+    """Return the message of a failed attempt, masked, redacted and shortened for its receipt."""
+    return error_message(redacted_copies.result(attempt, text_result(agent_copies.error(attempt, str(error)))))
+
+
+def masked_changes(attempt: Attempt) -> Json:
+    """Return the change that records on the receipt what was masked, if anything was."""
+    return {"masked": attempt.mask_counts} if attempt.mask_counts else {}
 
 
 def error_message(result: Json) -> str:

@@ -27,13 +27,14 @@ _REFERENCE_OR_NUL = re.compile(rf"{REFERENCE.pattern}|\0")
 Hide = Callable[[str, str], str]
 
 
-def _names_a_secret(name: str) -> bool:
+def names_a_secret(name: str) -> bool:
+    """Return whether the name of a variable, a flag or a parameter says that its value is a secret."""
     return secret_name(name) or bool(_SECRET_WORD.search(name))
 
 
 def is_secret(name: str, value: str) -> bool:
     """Return whether a variable's value is a secret: its name says so, or the value is not plain."""
-    return bool(value) and (_names_a_secret(name) or not _PLAIN_VALUE.fullmatch(value))
+    return bool(value) and (names_a_secret(name) or not _PLAIN_VALUE.fullmatch(value))
 
 
 def is_plain(value: str) -> bool:
@@ -59,12 +60,12 @@ def is_secret_header(name: str, value: str) -> bool:
     """Return whether a header's value is a secret: its name says so, or it is more than a few ordinary words."""
     if _PLAIN_HEADERS.fullmatch(name):
         return False
-    return _names_a_secret(name) or bool(_CREDENTIAL_HEADER.search(name)) or not is_ordinary(value)
+    return names_a_secret(name) or bool(_CREDENTIAL_HEADER.search(name)) or not is_ordinary(value)
 
 
 def must_redact_variable(name: str, value: str) -> bool:
     """Return whether a variable's value is masked wherever it turns up. Ordinary words are not, even if encrypted."""
-    return is_secret(name, value) and (_names_a_secret(name) or not is_ordinary(value))
+    return is_secret(name, value) and (names_a_secret(name) or not is_ordinary(value))
 
 
 def must_redact_stored(name: str, value: str) -> bool:
@@ -132,7 +133,7 @@ def _in_bare_address(place: str, url: str, hide: Hide) -> str:
 def _in_fields(field: re.Pattern[str], place: str, text: str, hide: Hide) -> str:
     """Hide the value of each field that the pattern finds, if its name marks it as a secret."""
     return field.sub(
-        lambda m: m["before"] + hide(f"{place}.{m['name']}", m["secret"]) if _names_a_secret(m["name"]) else m[0], text
+        lambda m: m["before"] + hide(f"{place}.{m['name']}", m["secret"]) if names_a_secret(m["name"]) else m[0], text
     )
 
 
@@ -142,11 +143,11 @@ def _in_argument(place: str, before: str, value: str, hide: Hide) -> str:
         before.startswith("-")
         and "=" not in before
         and not value.startswith("-")
-        and _names_a_secret(before.lstrip("-"))
+        and names_a_secret(before.lstrip("-"))
     ):
         return hide(place, value)
     named = _NAMED_VALUE.fullmatch(value)
-    if named and _names_a_secret(named["name"]):
+    if named and names_a_secret(named["name"]):
         return named["before"] + hide(place, named["secret"])
     if named and value.startswith("-") and not named["secret"].startswith("-"):  # as in --env=TOKEN=value
         return named["before"] + _in_argument(place, "", named["secret"], hide)

@@ -38,7 +38,8 @@ _Kind = jsonschema_rs.ValidationErrorKind
 class Validator:
     """A compiled schema. A malformed one is enforced as repaired, and one beyond repair fails every value."""
 
-    def __init__(self, schema: Any) -> None:
+    def __init__(self, schema: Any, *, formats: bool = False) -> None:
+        self._options = _OPTIONS | {"validate_formats": formats}
         self.schema = schema  # as it is enforced
         self.fault = self._load(schema)  # why it cannot be enforced as it was written
         self.is_usable = not self.fault
@@ -50,12 +51,21 @@ class Validator:
     def _load(self, schema: Any) -> str | None:
         """Compile the schema, or return why that fails."""
         try:
-            self._schema, self._compiled = _compile(_well_formed(schema))
+            self._schema, self._compiled = _compile(_well_formed(schema), self._options)
         except jsonschema_rs.ValidationError as error:
             return _sentence(error)
         except (ValueError, TypeError, RecursionError, jsonschema_rs.ReferencingError) as error:
             return storable(str(error), PROBLEM_CHARACTERS)
         return None
+
+    def accepts(self, value: Any) -> bool:
+        """Return whether the value is valid, without the cost of saying why not."""
+        with suppress(ValueError, TypeError, RecursionError):
+            try:
+                return self.is_usable and self._compiled.is_valid(value)
+            except UnicodeEncodeError:
+                return self._compiled.is_valid(_well_formed(value))
+        return False
 
     def problems(self, value: Any) -> list[str]:
         """Return what is wrong with the value, and where. Messages may name keys, but never quote values."""
@@ -97,15 +107,15 @@ class Validator:
         return found[:MAX_PROBLEMS] or [_MISMATCH]
 
 
-def _compile(schema: Any) -> tuple[Any, jsonschema_rs.Validator]:
+def _compile(schema: Any, options: dict[str, Any]) -> tuple[Any, jsonschema_rs.Validator]:
     """Compile the schema as it is, or else respelt. Return the schema that was used, and its validator."""
     if not isinstance(schema, dict | bool):
         raise ValueError("the schema is not a JSON object")
     with suppress(jsonschema_rs.ValidationError):
-        return schema, jsonschema_rs.validator_for(schema, **_OPTIONS)
+        return schema, jsonschema_rs.validator_for(schema, **options)
     assert isinstance(schema, dict)
     schema = respell(schema, tuples="draft-0" not in str(schema.get("$schema")))
-    return schema, jsonschema_rs.validator_for(schema, **_OPTIONS)
+    return schema, jsonschema_rs.validator_for(schema, **options)
 
 
 def _steps(root: Any, value: Any) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Resolve `${...}` references to their live values, and build the redactor.
+"""Resolve `${...}` references to their live values, and build the ledger's redactor and the agent's masker.
 
 The redactor always knows the configuration's secrets, and the upstreams' own current OAuth tokens. It knows a person's
 secrets only within a scope, which is one call, read or sync, so the number of people costs it nothing.
@@ -18,6 +18,7 @@ from dotenv import dotenv_values
 from tooling.core import secret_detection
 from tooling.core.config_schema import REFERENCE, Spec
 from tooling.core.errors import NotSent
+from tooling.core.masks import Masker, SecretForms, configured, secret_forms
 from tooling.core.redaction import Redactor
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.core.tool_secrets import ListingRedactor
@@ -28,7 +29,30 @@ _DOTENV = settings.HOME / ".env"
 _resolved: Cache[Any] = Cache("credentials", 1024)
 _redactors: Cache[Redactor] = Cache("redactor", 2)
 _known: set[str] = set()  # A configured secret that was rotated away may still work, so none is forgotten.
-_scope: ContextVar[set[str] | None] = ContextVar("secrets", default=None)
+_credential_forms: Cache[SecretForms] = Cache("masker", 2)
+_credentials: set[str] = set()  # those of the configured values that no agent may receive
+
+
+class Scope(set[str]):
+    """A person's values, which the ledger redacts. The agent may still receive those that are `ordinary`."""
+
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        super().__init__()
+        self.ordinary: set[str] = set()
+        self.add_ordinary(values)
+
+    def add_ordinary(self, values: Iterable[str]) -> None:
+        """Add values that only the ledger hides, such as a user name."""
+        added = set(values) - self
+        self.ordinary |= added
+        self.update(added)
+
+    def add_credentials(self, values: set[str]) -> None:
+        self.ordinary -= values
+        self.update(values)
+
+
+_scope: ContextVar[Scope | None] = ContextVar("secrets", default=None)
 
 
 class _OAuthTokens:
@@ -123,13 +147,13 @@ def learn(secret: str) -> None:
 
 def open_scope(secrets: Iterable[str] = ()) -> None:
     """Start a scope, which lasts for the rest of the current task and is shared with what that starts."""
-    _scope.set(set(secrets))
+    _scope.set(Scope(secrets))
 
 
-def scope() -> set[str]:
+def scope() -> Scope:
     """Return the secrets of the current scope, to add to. Outside any scope, what is added is not kept."""
     secrets = _scope.get()
-    return set() if secrets is None else secrets
+    return Scope() if secrets is None else secrets
 
 
 def redactor(snapshot: ConfigSnapshot, scoped: set[str] | None = None) -> Redactor:
@@ -138,6 +162,29 @@ def redactor(snapshot: ConfigSnapshot, scoped: set[str] | None = None) -> Redact
     shared = _redactors.make(key, lambda: _redactor(snapshot))
     scoped = scoped or _scope.get()
     return shared.extended(scoped.copy()) if scoped else shared
+
+
+def masker(snapshot: ConfigSnapshot, kinds: frozenset[str] = frozenset(), scoped: Scope | None = None) -> Masker:
+    """Return a masker for these kinds, the shared credentials, and those of `scoped` or else of the current scope."""
+    key = snapshot.serial, _stamp_for(snapshot), oauth_tokens.version
+    forms = _credential_forms.make(key, lambda: secret_forms(_shared_credentials(snapshot)))
+    if scoped := scoped or _scope.get():
+        forms = {**forms, **secret_forms(scoped - scoped.ordinary)}
+    return Masker(forms, kinds)
+
+
+def _shared_credentials(snapshot: ConfigSnapshot) -> set[str]:
+    """Return the configuration's credentials, known by a variable's name or value, or by where it is used."""
+    with contextlib.suppress(NotSent):
+        for name in snapshot.variables:
+            _credentials.update(configured.in_variable(name, variable(name)))
+    for name, value in snapshot.secrets.items():
+        _credentials.update(configured.in_stored(name, value))
+    for kind, entries in (("upstreams", snapshot.upstreams), ("notices", snapshot.notices)):
+        for spec in entries.values():
+            with contextlib.suppress(NotSent):
+                _credentials.update(configured.in_entry(kind, _fill(snapshot, spec, {}).model_dump(exclude_none=True)))
+    return _credentials | oauth_tokens.all()
 
 
 def listing_redactor(snapshot: ConfigSnapshot) -> ListingRedactor:

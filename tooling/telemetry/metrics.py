@@ -44,9 +44,9 @@ _series: list[Series] = []
 class Counter(Metric):
     """A count that only rises."""
 
-    def add(self, *labels: str) -> None:
+    def add(self, *labels: str, amount: int = 1) -> None:
         with _lock:
-            _unsaved[self, labels, VALUE] += 1
+            _unsaved[self, labels, VALUE] += amount
 
     def series(self, *labels: str) -> Series:
         _series.append(Series(self, labels))
@@ -112,6 +112,7 @@ connection_changes = Counter(
     500,
 )
 hooks = Counter("toolcrib_hooks_total", "Coding agents' hooks that were answered.", ("client", "event", "answer"))
+masked_values = Counter("toolcrib_masked_values_total", "Values masked in the results and errors of calls.", ("kind",))
 refreshes = Counter("toolcrib_refreshes_total", "Refreshes that changed a session's catalog.", ("cause",))
 
 upstream_time = Histogram(

@@ -30,11 +30,20 @@ class BackChannel(ClientInfo):
     Use it as a context manager around the request. What the upstream sends afterwards goes to the client's own stream.
     """
 
-    def __init__(self, caller: ClientInfo, topic: str, seconds: float, *, roots: bool) -> None:
+    def __init__(
+        self,
+        caller: ClientInfo,
+        topic: str,
+        seconds: float,
+        *,
+        roots: bool,
+        masks: Callable[[], frozenset[str]] = frozenset,
+    ) -> None:
         capabilities = {name: value for name, value in caller.capabilities.items() if roots or name != "roots"}
         super().__init__(capabilities, caller.wants_progress, caller.log_level, caller.stream)
         self._id = topic
         self._open = True
+        self._masks = masks  # The last check before sending may still change them.
         self._secrets = secret_values.scope()  # A notification may arrive in the connection's own task.
         # A question times out before the call does, so that the call ends with an answer and not as `unknown`.
         self._question_deadline = time.monotonic() + seconds - min(seconds / 10, 1)
@@ -50,11 +59,16 @@ class BackChannel(ClientInfo):
         """Give questions more time, because the request's deadline has moved."""
         self._question_deadline += seconds
 
+    def mask(self, message: Json) -> Json:
+        """Return what the upstream sent as the client may receive it."""
+        return secret_values.masker(snapshot_store.get_cached(), self._masks(), self._secrets).message(message)
+
     def notify(self, method: str, params: Json) -> None:
         belongs_to_request = self._open and method != "notifications/resources/updated"
         topic = self._id if belongs_to_request else self.stream
         if not topic:
             return
+        params = self.mask(params)
         if method == "notifications/message":
             params = secret_values.redactor(snapshot_store.get_cached(), self._secrets).value(params)
         mailbox.publish(topic, {"method": method, "params": params}, ATTACH_SECONDS)
@@ -65,6 +79,7 @@ class BackChannel(ClientInfo):
         topic = self._id if self._open else self.stream
         if not topic:
             raise UpstreamError(NOT_ATTACHED)
+        requests = {key: self.mask(request) for key, request in requests.items()}
         replies: asyncio.Queue[Json] = asyncio.Queue()
         try:
             seconds = self._question_deadline - time.monotonic() if self._open else IDLE_QUESTION_SECONDS

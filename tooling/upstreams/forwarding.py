@@ -131,18 +131,20 @@ async def exchange_messages() -> None:
 
 
 async def _run(request: ForwardedRequest, caller: ClientInfo, topic: str, shared: bool) -> None:
-    """Run a request in this process, and publish its result or its redacted error to its topic."""
+    """Run a request in this process, and publish its masked result or error to its topic."""
     snapshot = await snapshot_store.get_recent()
     secret_values.open_scope()
     task = asyncio.current_task()
     assert task
     try:
         with mailbox.subscribe(f"{topic}/stop", lambda _: task.cancel()):
-            outcome = {"result": await _send(snapshot, request, caller, topic, shared)}
+            answer = await _send(snapshot, request, caller, topic, shared)
+            masker = secret_values.masker(snapshot)
+            outcome = {"result": await asyncio.to_thread(masker.message, answer) if masker else answer}
     except AttemptError as failure:
         rpc_error = failure.rpc if isinstance(failure, UpstreamError) else None
         error = {"code": INTERNAL_ERROR, **(rpc_error or {}), "message": str(failure)}
-        outcome = {"error": secret_values.redactor(snapshot).value(error)}
+        outcome = {"error": secret_values.redactor(snapshot).value(secret_values.masker(snapshot).message(error))}
     except Exception:
         log.exception("A request to %s failed unexpectedly", request.upstream)
         outcome = {"error": {"code": INTERNAL_ERROR, "message": "The gateway failed. Its log has the cause."}}

@@ -15,6 +15,7 @@ from django.utils import timezone
 
 from tooling.core import jsontext
 from tooling.core.errors import SignInNeeded, Unavailable
+from tooling.core.masks import configured
 from tooling.core.roles import ROLES, Right
 from tooling.core.snapshot import ConfigSnapshot, route_digest
 from tooling.ledger import events
@@ -101,8 +102,14 @@ def _open(snapshot: ConfigSnapshot, row: PersonalConnection, person: str) -> Fou
     if not values.keys() >= set(spec.person_names):
         return None
     secrets = secret_values.scope()
-    secrets.update(_secrets(snapshot, row, values))
-    return Found(row, Route(row.upstream, secret_values.resolve_for(snapshot, spec, values), row.id, person, secrets))
+    resolved = secret_values.resolve_for(snapshot, spec, values)
+    pasted = {spelling for value in values.values() for spelling in secret_values.spellings(value)}
+    secrets.add_ordinary(pasted)
+    secrets.add_credentials(_secrets(snapshot, row, values) - pasted)
+    secrets.add_credentials(configured.in_entry("upstreams", resolved.model_dump(exclude_none=True)))
+    for name, value in values.items():
+        secrets.add_credentials(configured.in_variable(name, value))
+    return Found(row, Route(row.upstream, resolved, row.id, person, secrets))
 
 
 def _secrets(snapshot: ConfigSnapshot, row: PersonalConnection, values: dict[str, str]) -> set[str]:

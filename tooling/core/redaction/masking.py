@@ -253,6 +253,11 @@ def _replace(text: str, forms: Sequence[str]) -> str:
     return text
 
 
+def written_forms(secrets: Iterable[str]) -> list[str]:
+    """Return the ways of writing each secret that is long enough to search for."""
+    return _forms(secrets, _SHORTEST_SECRET)
+
+
 def _forms(secrets: Iterable[str], shortest: int) -> list[str]:
     """Return each secret as it is and as JSON and URLs escape it, longest first."""
     forms: set[str] = set()

@@ -32,8 +32,10 @@ class Attempt:
     handle: Any = None  # what a parked call is polled with
     client: ClientInfo | None = None  # set if the upstream's progress and questions can be relayed to an MCP client
     masked_values: set[str] | None = None  # what the ledger masked in a script's inner calls
+    mask_counts: dict[str, int] | None = None  # what was masked in its result or error, by kind
     authorized_at: float = 0.0  # the monotonic time at which `snapshot` last allowed the call
     lease_epoch: int = 0  # of this process, when it claimed the receipt
+    masks: frozenset[str] = frozenset()  # the kinds of value that its rules mask, as last authorized
 
     @property
     def seconds_left(self) -> float:

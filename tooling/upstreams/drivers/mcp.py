@@ -41,16 +41,19 @@ class McpDriver(Driver):
             return await _ToolCall(attempt, None, before_sending).run()
         receipt = attempt.receipt
         takes_roots = connections.takes_roots(attempt.snapshot, receipt.upstream)
+        channel = BackChannel(
+            attempt.client, receipt.id, attempt.seconds_left, roots=takes_roots, masks=lambda: attempt.masks
+        )
         try:
-            with BackChannel(attempt.client, receipt.id, attempt.seconds_left, roots=takes_roots) as channel:
+            with channel:
                 return await _ToolCall(attempt, channel, before_sending).run()
         except UpstreamError as error:
             match error.rpc:
                 case {"data": {"requiredCapabilities": {"roots": _}}} if not takes_roots:
                     message = "The upstream needs roots, and its configuration lacks `roots = true`."
                     raise UpstreamError(message) from None
-                case {"code": code} if code in FOR_THE_CLIENT:
-                    mailbox.publish(receipt.id, {"error": error.rpc})
+                case {"code": code} as rpc if code in FOR_THE_CLIENT:
+                    mailbox.publish(receipt.id, {"error": channel.mask(rpc)})
             raise
 
     async def cancel(self, receipt: Receipt, handle: Any) -> None:
