@@ -117,7 +117,9 @@ def world(tmp_path_factory):
 
 
 def sent_token(session, upstream):
-    return json.loads(text(session.call(f"{upstream}_headers")["result"]))["authorization"].removeprefix("Bearer ")
+    return json.loads(text(session.call(f"{upstream}_headers", {"backwards": True})["result"])[::-1])[
+        "authorization"
+    ].removeprefix("Bearer ")
 
 
 def test_a_call_is_refused_until_its_person_connects_and_again_once_they_disconnect(world):
@@ -182,7 +184,7 @@ def test_people_share_no_mcp_session_and_no_process_of_a_shared_upstream(world):
     for person in people:
         token, variable = world.connect(person.name, "old"), world.connect(person.name, "local")
         assert sent_token(person.session, "old") == token
-        assert text(person.session.call("local_env", {"name": "TOKEN"})["result"]) == variable
+        assert text(person.session.call("local_env", {"name": "TOKEN", "backwards": True})["result"])[::-1] == variable
         again = Session(world.server, world.server.post("/sessions", {}, by=person.key))
         for tool in ("old_counter", "local_counter"):
             assert [text(session.call(tool)["result"]) for session in (person.session, again)] == ["1", "2"]
@@ -257,7 +259,7 @@ def test_a_persons_token_is_masked_in_their_calls_and_is_stored_encrypted(world)
     assert token in text(server.receipt(bob.session.call("hub_echo", {"text": token})["id"])["result"])
 
 
-def test_a_token_that_a_script_was_given_is_masked_in_its_later_calls_and_its_result(world):
+def test_a_persons_token_reaches_neither_a_script_nor_its_later_calls(world):
     alice, server = world.person(), world.server
     token = world.connect(alice.name, "local")
     world.connect(alice.name, "hub")
@@ -269,7 +271,7 @@ call_tool("hub_echo", {"text": token})
     script = alice.session.call("execute_code", {"code": code}, wait=0)
     (held,) = server.held(session=alice.session.id)  # The script is parked meanwhile.
     server.post(f"/receipts/{held['id']}/approve", {})
-    assert token in text(alice.session.outcome(script)["result"])
+    assert json.loads(text(alice.session.outcome(script)["result"])) == {"result": "[redacted]"}
     made = server.get("/receipts", params={"session": alice.session.id})["items"]
     assert len(made) == 4
     assert token not in json.dumps([server.receipt(receipt["id"]) for receipt in made])
@@ -384,7 +386,8 @@ def test_each_person_signs_in_by_oauth_and_nothing_forwarded_binds_another(world
 
     world.expire(alice.token)
     refreshed = alice.session.call("signed_headers")
-    assert lines(world.tokens)[-1] in text(refreshed["result"])
+    assert json.loads(text(refreshed["result"]))["authorization"] == "Bearer [redacted]"
+    assert sent_token(alice.session, "signed") == lines(world.tokens)[-1]
     echoed = alice.session.call("signed_echo", {"text": lines(world.tokens)[-1]})
     assert lines(world.tokens)[-1] not in json.dumps(server.receipt(echoed["id"]))
     world.expire(bob.token)  # The provider keeps only the newest refresh token, which is hers.

@@ -93,7 +93,7 @@ def test_a_login_and_the_passwords_still_work(server):
 
 
 def test_an_old_key_opens_a_session_whose_calls_carry_the_stored_secret(server):
-    headers = json.loads(text(server.session("clerk").call("web_headers")["result"]))
+    headers = json.loads(text(server.session("clerk").call("web_headers", {"backwards": True})["result"])[::-1])
     assert headers["authorization"] == f"Bearer {SECRET}"
     assert headers["x-environment"] == "production"
     assert SECRET not in databases.dump(server.env)

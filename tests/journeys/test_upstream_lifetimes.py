@@ -132,15 +132,16 @@ def test_an_expiring_token_is_replaced_and_neither_it_nor_the_agents_leaks(serve
     session = server.session("a")
 
     def token():
-        receipt = session.call("robot_headers")
-        assert session.token not in json.dumps(receipt)
-        assert server.key("a") not in json.dumps(receipt)
-        return json.loads(text(receipt["result"]))["authorization"].removeprefix("Bearer ")
+        receipt = session.call("robot_headers", {"backwards": True})
+        sent = text(receipt["result"])[::-1]
+        assert session.token not in sent
+        assert server.key("a") not in sent
+        return json.loads(sent)["authorization"].removeprefix("Bearer ")
 
     first = token()
     until(lambda: time.sleep(0.2) or token() != first)
     server.provider.revoke_access()
-    assert said(session, "robot_echo", text=(last := token())) == last
+    assert said(session, "robot_echo", text=(last := token())) == "[redacted]"
     assert server.inside(lambda: models.Secret.objects.filter(name__startswith="oauth.").count())
     everything = stored(server)
     assert not any(secret in everything for secret in (first, last, CLIENT_SECRET))

@@ -1,7 +1,8 @@
 """The fixture upstream, answering with whatever a test gives it, well-formed or not.
 
 A file beside that of `--extra`, with the suffix `.results`, holds results by method. A call with the argument `result`
-is answered with that, and one with `question` first puts that `{method, params}` to the client.
+is answered with that, and one with `question` first puts that `{method, params}` to the client. One with `say`
+first sends that text as progress and as a log message, and one with `error` is answered with that JSON-RPC error.
 """
 
 import json
@@ -12,7 +13,7 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[3])
 
 from tests.support.fakes import mcp_server
-from tests.support.fakes.mcp_server_tools import text
+from tests.support.fakes.mcp_server_tools import RpcError, text
 
 
 def scripted_upstream(file, tools, results=None, era="modern", **settings):
@@ -31,6 +32,11 @@ class ScriptedServer(mcp_server.Server):
         return results[call.method] if call.method in results else super().result(call)
 
     def call_tool(self, call, name, arguments):
+        if "say" in arguments:
+            call.notify("progress", progressToken=call.meta["progressToken"], progress=1, message=arguments["say"])
+            call.notify("message", level="error", data={"said": arguments["say"]})
+        if "error" in arguments:
+            raise RpcError(*arguments["error"])
         if "question" in arguments:
             return text(json.dumps(call.ask(**arguments["question"])))
         return arguments["result"] if "result" in arguments else super().call_tool(call, name, arguments)

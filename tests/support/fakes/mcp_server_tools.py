@@ -127,15 +127,15 @@ def counter(call):
 
 
 @tool(name="string")
-def env(call, name):
+def env(call, name, backwards=False):
     """Give an environment variable."""
-    return text(os.environ.get(name, ""))
+    return text(os.environ.get(name, "")[:: -1 if backwards else 1])  # The gateway does not mask a reversed secret.
 
 
 @tool()
-def headers(call, **_):
+def headers(call, backwards=False, **_):
     """Give the request's HTTP headers as JSON, with names in lower case."""
-    return text(json.dumps(call.headers))
+    return text(json.dumps(call.headers)[:: -1 if backwards else 1])
 
 
 @tool(method="string?", seconds="number?")

@@ -230,11 +230,14 @@ def test_a_held_call_is_refused_if_its_route_changes_and_runs_if_only_its_creden
     server.apply(upstreams={"moving": web | {"headers": {"X-Key": "first-credential"}}})
     server.apply(agents={"mover": {"groups": ["moving"]}})
     session = server.session("mover")
-    rotated, moved = session.call("moving_headers", wait=0), session.call("moving_write", {"key": key}, wait=0)
+    rotated, moved = (
+        session.call("moving_headers", {"backwards": True}, wait=0),
+        session.call("moving_write", {"key": key}, wait=0),
+    )
 
     server.apply(upstreams={"moving": web | {"headers": {"X-Key": "second-credential"}}})
     server.post(f"/receipts/{rotated['id']}/approve")
-    assert json.loads(text(session.outcome(rotated)["result"]))["x-key"] == "second-credential"
+    assert json.loads(text(session.outcome(rotated)["result"])[::-1])["x-key"] == "second-credential"
 
     server.apply(upstreams={"moving": {"url": web["url"].replace("127.0.0.1", "localhost")}})
     server.post(f"/receipts/{moved['id']}/approve")

@@ -45,10 +45,11 @@ def everything_stored(server):
 
 
 @pytest.mark.parametrize(("name", "secret"), [("A", FROM_ENVIRONMENT), ("API_KEY", LITERAL)])
-def test_a_configured_secret_reaches_its_upstream_and_the_caller_and_nothing_else(server, name, secret):
+def test_a_configured_secret_reaches_its_upstream_and_nothing_else(server, name, secret):
     session = server.session("bot")
     receipt = session.call("pipe_env", {"name": name})
-    assert text(receipt["result"]) == text(session.outcome(receipt)["result"]) == secret
+    assert text(receipt["result"]) == text(session.outcome(receipt)["result"]) == "[redacted]"
+    assert text(session.call("pipe_env", {"name": name, "backwards": True})["result"]) == secret[::-1]
     session.call("pipe_inspect", {"stderr": f"started with {secret}\n"})
     session.call("py_echo", {"value": f"it is {secret}"})
     session.call(secret)
@@ -101,7 +102,9 @@ def test_a_credential_lands_from_dotenv_with_no_restart(server):
     assert "LATE_KEY" in server.post("/upstreams/late/sync")["detail"]
     (server.home / ".env").write_bytes(b"\xef\xbb\xbfexport LATE_KEY='dummy-late-7731'\r\n")
     until(lambda: "late_env" in server.session("bot").tools())
-    assert text(server.session("bot").call("late_env", {"name": "B"})["result"]) == "dummy-late-7731"
+    session = server.session("bot")
+    assert text(session.call("late_env", {"name": "B", "backwards": True})["result"])[::-1] == "dummy-late-7731"
+    assert text(session.call("late_env", {"name": "B"})["result"]) == "[redacted]"
     assert "dummy-late-7731" not in everything_stored(server)
 
 

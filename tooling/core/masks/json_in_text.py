@@ -16,7 +16,7 @@ _WHITESPACE_ESCAPES = (b"\\n", b"\\r", b"\\t", b"\\b", b"\\f")
 _NUMBER_START = re.compile(rb"-?[\d.]*\Z")
 _NUMBER_END = re.compile(rb"[\d.]*(?:[eE][+-]?\d+)?")
 _AFTER_KEY = re.compile(rb'\w(\\*")\s*:(?:[\s\[]|\\+[nrt]|-?[\d.]+,)*\Z')
-_AFTER_VALUE = re.compile(rb"(?:\s|\\+[nrt])*[,\]}]")
+_AFTER_VALUE = re.compile(_NUMBER_END.pattern + rb"(?:\s|\\+[nrt])*[,\]}]")
 
 
 def _character(escape: re.Match[bytes]) -> bytes:
@@ -53,7 +53,7 @@ class Unescaped:
 
 def replace(text: bytes, edits: Sequence[tuple[int, int, bytes]]) -> bytes:
     """Apply edits, each a start, an end and a marker, given in order. A JSON number becomes a string as a whole."""
-    has_numbers = any(not text[start:end].strip(b"0123456789.-") for start, end, _ in edits)
+    has_numbers = any(_may_be_number(text, start, end) for start, end, _ in edits)
     quotes = text.replace(b"\\\\", b"  ").replace(b'\\"', b"  ") if has_numbers and _is_json(text) else None
     parts: list[bytes] = []
     done = quotes_before = 0
@@ -61,12 +61,12 @@ def replace(text: bytes, edits: Sequence[tuple[int, int, bytes]]) -> bytes:
         if end <= done:
             continue
         start, quote = max(start, done), b""
-        if has_numbers and not text[start:end].strip(b"0123456789.-"):
+        if has_numbers and _may_be_number(text, start, end):
             before, after = _NUMBER_START.search(text, max(start - 40, done), start), _NUMBER_END.match(text, end)
             assert before and after
             if quotes and (quotes_before + quotes.count(b'"', done, start)) % 2 == 0:
                 quote = b'"'
-            elif _AFTER_VALUE.match(text, after.end()):  # JSON in a string, or among other text
+            else:  # JSON in a string, or among other text
                 key = _AFTER_KEY.search(text, max(start - 200, 0), before.start())
                 quote = key[1] if key else b""
             if quote:
@@ -78,6 +78,10 @@ def replace(text: bytes, edits: Sequence[tuple[int, int, bytes]]) -> bytes:
         quotes_before += quotes.count(b'"', done, end) if quotes else 0
         done = end
     return b"".join((*parts, text[done:]))
+
+
+def _may_be_number(text: bytes, start: int, end: int) -> bool:
+    return not text[start:end].strip(b"0123456789.-") and bool(_AFTER_VALUE.match(text, end))
 
 
 def _is_json(text: bytes) -> bool:

@@ -150,7 +150,10 @@ def _is_inside_base64(text: bytes, start: int, end: int) -> bool:
 
 def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> Json:
     """Build an object, numbering the keys that masking made equal."""
-    built: Json = {}
+    built = dict(pairs)
+    if len(built) == len(pairs):
+        return built
+    built = {}
     for key, item in pairs:
         while key in built:
             key = f"{key} {len(built) + 1}"
