@@ -136,6 +136,8 @@ def test_structured_content_stays_valid(value, schema):
         ("SSH_KEY", "/home/ada/.ssh/id_ed25519", set()),
         ("DATA", "/srv/x9f8e7d6c5/files", set()),
         ("DB_USER", "jsmith1984", set()),
+        ("WHO", "jsmith1984", set()),
+        ("PROJECT_ID", RANDOM, set()),
         ("WHERE", "us-gov-west-1", set()),
         ("API", "https://api.example.com/v2/reports", set()),
     ],

@@ -17,6 +17,7 @@ _ORDINARY_NAME = re.compile(
 )
 _PATH = re.compile(r"(~|\.{0,2})/[^+=]*|[A-Za-z]:[\\/].*")
 _BASE64_KEY = re.compile(r"(?=.*[A-Z])(?=.*\d)[A-Za-z0-9/]{32,}")
+_WORD_AND_NUMBER = re.compile(r"(?<![^\W_])[A-Za-z][a-z]{1,13}\d{0,4}(?![^\W_])")  # as in a user name
 _SCHEME = re.compile(r"^(bearer|basic|token|bot|api-?key) +", re.IGNORECASE)
 _PLACE = re.compile(r"upstreams\.[^.]+\.(headers|env)\.(.+?)_*")
 _FIELD = re.compile(r"""([\w-]+)"?\s*[=:]\s*"?([^\s";,]+)""")
@@ -24,6 +25,10 @@ _FIELD = re.compile(r"""([\w-]+)"?\s*[=:]\s*"?([^\s";,]+)""")
 
 def _is_path(value: str) -> bool:
     return bool(_PATH.fullmatch(value)) and not (_BASE64_KEY.fullmatch(value) and value.count("/") < 4)
+
+
+def _is_random(value: str) -> bool:
+    return secret_detection.looks_generated(_WORD_AND_NUMBER.sub("", value)) and not secret_detection.is_plain(value)
 
 
 def in_variable(name: str, value: str) -> set[str]:
@@ -35,8 +40,7 @@ def in_variable(name: str, value: str) -> set[str]:
     if "://" in value:
         parts = set(secret_detection.extract("", "", {"args": [value]})[1].values())
         return parts | {value} if is_named else parts
-    is_random = secret_detection.looks_generated(value) and not secret_detection.is_plain(value)
-    if is_named or _SCHEME.match(value) or (is_random and not parts and not _ORDINARY_NAME.search(name)):
+    if is_named or _SCHEME.match(value) or (_is_random(value) and not parts and not _ORDINARY_NAME.search(name)):
         parts.add(_SCHEME.sub("", value))
     return parts
 
@@ -50,4 +54,10 @@ def in_stored(name: str, value: str) -> set[str]:
 def in_entry(kind: str, entry: Json) -> set[str]:
     """Return the credentials in an entry whose references are filled in, judged by where each value stands."""
     _, found = secret_detection.extract(kind, "entry", entry)
-    return {secret for name, value in found.items() for secret in in_stored(name, value)}
+    credentials: set[str] = set()
+    for name, value in found.items():
+        place = _PLACE.fullmatch(name)
+        # A value that only looks generated was judged by its own variable's name, which may say that it is an id.
+        if not place or secret_detection.names_a_secret(place[2]) or _SCHEME.match(value) or "://" in value:
+            credentials |= in_stored(name, value)
+    return credentials
