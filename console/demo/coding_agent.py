@@ -50,7 +50,8 @@ class Application:
         ):
             await client.list_tools()
             await self.hook("PreToolUse", **call)
-            await client.call_tool(tool, arguments, meta={"claudecode/toolUseId": call_id})
+            meta: Any = {"claudecode/toolUseId": call_id}
+            await client.call_tool(tool, arguments, meta=meta)
             await self.hook("PostToolUse", **call, tool_response={})
 
 

@@ -74,7 +74,12 @@ def approve(
 
 def _merge_needs(asked: list[Need], live: list[Need]) -> list[Need]:
     """Return both, so that a rule tightened since applies, and one loosened since does not lower what was asked."""
-    return list({(need["rule"], need["quorum"], *need["approvers"]): need for need in (*asked, *live)}.values())
+    return list(
+        {
+            (need["rule"], need["quorum"], need.get("over_budget"), *need["approvers"]): need
+            for need in (*asked, *live)
+        }.values()
+    )
 
 
 def _vote(receipt: Receipt, needs: list[Need], person: Person, note: str) -> Receipt:

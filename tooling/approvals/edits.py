@@ -15,9 +15,9 @@ from tooling.core.errors import AttemptError, RequestError
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
 from tooling.core.rules import Rule
-from tooling.ledger import admission, receipts
+from tooling.ledger import counters, receipts
 from tooling.models import Person, Receipt
-from tooling.runtime import concurrency, encryption, secret_values
+from tooling.runtime import concurrency, encryption, locks, secret_values
 from tooling.upstreams import drivers, personal
 from tooling.upstreams.drivers import Attempt
 
@@ -79,14 +79,25 @@ def _raise_if_refused(refusal: Refusal | None) -> None:
         raise RequestError(f"The edit is refused, and the request still waits. {refusal.message}")
 
 
+def _count_anew(receipt: Receipt, decision: Decision, new_rates: list[Rule]) -> list[Rule]:
+    """Count the edit in place of the original, or raise. Return the asks of the budgets that it passes."""
+    locks.take(counters.names_of(new_rates, decision.charges, receipt, receipt.session))
+    _raise_if_refused(counters.count_rates(new_rates, receipt, receipt.session))
+    counters.give_back(receipt.id)
+    count = counters.BudgetCount(decision.charges, receipt, receipt.session)
+    for overrun in count.overruns:
+        _raise_if_refused(overrun.refusal if overrun.rule.spec.over == "deny" else None)
+    count.take()
+    return [overrun.rule.over_budget_ask for overrun in count.overruns]
+
+
 def record(receipt: Receipt, checked: CheckedEdit) -> Receipt:
-    """Replace the locked receipt's arguments, under the rates, approvals and expiry that apply to the edit."""
+    """Replace the locked receipt's arguments, under the rates, budgets, approvals and expiry that apply to the edit."""
     attempt, decision, new_rates, edit, evidence = checked
     assert decision.ruling and receipt.due_at
-    _raise_if_refused(admission.count_rates(receipt.agent, new_rates))
-    due_at = receipt.due_at
-    if decision.asks:
-        due_at = min(due_at, timezone.now() + timedelta(seconds=decision.expires))
+    asks = [*decision.asks, *_count_anew(receipt, decision, new_rates)]
+    due_at = min([receipt.due_at, *(timezone.now() + timedelta(seconds=rule.spec.expires) for rule in asks)])
+    needs = [rule.need(receipt.person or "") for rule in asks]
     version = receipt.version + 1
     redacted = redacted_copies.arguments(attempt.snapshot, receipt.tool_key, attempt.arguments)
     if personal.is_per_person(attempt.snapshot, receipt.upstream):
@@ -101,8 +112,9 @@ def record(receipt: Receipt, checked: CheckedEdit) -> Receipt:
         actor=edit["by"],
         data={"version": version, "before": receipt.arguments, "after": redacted, "note": edit["note"]},
         payload={"arguments": encryption.encrypt_json(attempt.arguments, receipt.id)},
-        approval=receipt.approval | {"edit": edit, "votes": [], "evidence": evidence, "needs": decision.needs},
+        approval=receipt.approval | {"edit": edit, "votes": [], "evidence": evidence, "needs": needs},
         version=version,
+        provenance=attempt.trace and attempt.trace.record(redacted),
         arguments=redacted,
         edited_fingerprint=encryption.fingerprint([receipt.tool_key, attempt.arguments]),
         rule=decision.ruling.rule.name,

@@ -1,6 +1,7 @@
 """Authorize a new call, build its receipt, and commit it."""
 
 import asyncio
+import functools
 from datetime import timedelta
 
 from django.utils import timezone
@@ -15,7 +16,7 @@ from tooling.core.errors import AttemptError, Conflict, Unavailable
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import Effect, State
 from tooling.ledger import admission, answer_tracking, receipts
-from tooling.ledger.admission import AdmissionRequest
+from tooling.ledger.admission import AdmissionRequest, OverBudget
 from tooling.models import Receipt, Session
 from tooling.runtime import concurrency, encryption, group_commit, secret_values
 from tooling.telemetry import spans
@@ -35,7 +36,9 @@ async def authorize_new_call(resolved: ResolvedCall) -> tuple[AdmissionRequest, 
     if resolved.refusal or resolved.manifest is None:
         return AdmissionRequest(receipt, session, refusal=resolved.refusal), None
 
-    attempt = Attempt(receipt, resolved.manifest, resolved.call.arguments, resolved.snapshot)
+    attempt = Attempt(
+        receipt, resolved.manifest, resolved.call.arguments, resolved.snapshot, over_budget=resolved.over_budget
+    )
     decision = await decide_with_span(attempt)
     if not decision.refusal and (refusal := _check_connection(attempt, connection, decision)):
         decision = decision._replace(refusal=refusal)
@@ -78,6 +81,8 @@ def admission_request(attempt: Attempt, session: Session, decision: Decision) ->
         encryption.encrypt_json(attempt.arguments, attempt.receipt.id),
         rates=decision.rates,
         unknown_blocks=attempt.snapshot.agents[session.agent].on_unknown == "block",
+        charges=decision.charges,
+        over_budget=attempt.over_budget,
     )
 
 
@@ -142,6 +147,8 @@ def build_receipt(resolved: ResolvedCall) -> Receipt:
 def record_decision(attempt: Attempt, decision: Decision, evidence: Json | None) -> None:
     """Put the deciding rule on the unsaved receipt and, unless the call is refused, its approvals and any wait."""
     receipt = attempt.receipt
+    if attempt.trace:
+        receipt.provenance = attempt.trace.record(receipt.arguments)
     if decision.ruling:
         receipt.rule = decision.ruling.rule.name
         receipt.rule_version = decision.ruling.rule.version
@@ -170,7 +177,7 @@ async def _assign_to_process(attempt: Attempt) -> None:
         vars(receipt).update(state=State.QUEUED, owner=owner_process, due_at=receipt.created_at)
 
 
-async def commit(request: AdmissionRequest, call: Call) -> Accepted:
+async def commit(request: AdmissionRequest, call: Call) -> Accepted | OverBudget:
     """Store the receipt, or find the earlier one that the call re-sends. If this raises, the call will never run."""
     receipt = request.receipt
     execution.active.attach_client(receipt.id, call.client)
@@ -178,6 +185,8 @@ async def commit(request: AdmissionRequest, call: Call) -> Accepted:
     while (admitted := await _try_to_commit(request)) is None:
         await asyncio.sleep(0.1)
         refuse_if_stopping(call)  # During shutdown we no longer expire dead peers, so this wait could last for ever.
+    if isinstance(admitted, OverBudget):
+        return admitted
     concurrency.fault_point("after_accept")
     if admitted.id == receipt.id:
         spans.describe(admitted, request.refusal and request.refusal.data)
@@ -189,10 +198,10 @@ async def commit(request: AdmissionRequest, call: Call) -> Accepted:
     return Accepted(admitted, is_duplicate=True, is_replay=call.idempotency_key is None and not admitted.is_open)
 
 
-async def _try_to_commit(request: AdmissionRequest) -> Receipt | None:
+async def _try_to_commit(request: AdmissionRequest) -> Receipt | OverBudget | None:
     await answer_tracking.flush()
     try:
-        return await group_commit.commit(admission.admit, request)
+        return await group_commit.commit_locked(request.locks, functools.partial(admission.admit, request))
     except group_commit.CommitOutcomeUnknown:
         concurrency.spawn(group_commit.commit_with_retry(_withdraw, request.receipt.id))
         raise

@@ -1,6 +1,7 @@
 """Gather the live facts about a call, and ask `core.authorization.authorize` for a decision."""
 
 import time
+from datetime import datetime
 
 from tooling import sessions
 from tooling.accounts import credentials, people
@@ -9,6 +10,7 @@ from tooling.core import approval_record
 from tooling.core.authorization import CallFacts, Decision, Outcome, Refusal, SessionFacts, authorize
 from tooling.models import Grant, Receipt, Session
 from tooling.models.sessions import SessionKind
+from tooling.provenance import labels, origins
 from tooling.runtime import concurrency
 from tooling.upstreams.drivers import Attempt
 
@@ -36,12 +38,42 @@ async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
         key_is_valid=all([await credentials.is_valid(attempt.snapshot, key, fresh=fresh) for key in keys]),
         votes=approval_record.voters(receipt.approval),
         person=await people.facts_async(attempt.snapshot, receipt.person),
+        over_budget=attempt.over_budget,
     )
-    decision = authorize(attempt.snapshot, call, time.time())
+    sent_at = receipt.started_at if was_sent else None  # What has changed since then cannot call it back.
+    if _needs_history(attempt):
+        call = await concurrency.run_db(_with_history, attempt, session, call, sent_at)
+    now = sent_at.timestamp() if sent_at else time.time()
+    decision = authorize(attempt.snapshot, call, now)
     # Grants are read only when they could change the decision, which spares most calls a query.
     if decision.asks and (grants := await concurrency.run_db(_read_grants, receipt, attempt.manifest.id)):
-        decision = authorize(attempt.snapshot, call._replace(grants=grants), time.time())
+        decision = authorize(attempt.snapshot, call._replace(grants=grants), now)
+    if not decision.refusal:
+        attempt.masks = decision.masks
     return decision
+
+
+def _reads_labels(attempt: Attempt) -> bool:
+    tool = attempt.snapshot.tools.get(attempt.receipt.tool_key)
+    covering = attempt.snapshot.rules_for(attempt.receipt.agent, tool) if tool else ()
+    return any(rule.mentions("labels") for rule in covering)
+
+
+def _needs_history(attempt: Attempt) -> bool:
+    return attempt.snapshot.targets_of(attempt.receipt.tool_key) is not None or _reads_labels(attempt)
+
+
+def _with_history(attempt: Attempt, session: Session, call: CallFacts, sent_at: datetime | None) -> CallFacts:
+    """Add what the session has read. That comes from the database, so no process can judge by a stale copy."""
+    receipt = attempt.receipt
+    if _reads_labels(attempt):
+        call = call._replace(labels=labels.names_for_call(session, receipt.id, sent_at))
+    if sent_at:
+        return call._replace(traced=bool(receipt.provenance and receipt.provenance["traced"]))
+    if (targets := attempt.snapshot.targets_of(receipt.tool_key)) is None:
+        return call
+    attempt.trace = origins.trace(attempt.snapshot, session, targets, attempt.arguments)
+    return call._replace(traced=attempt.trace.is_traced)
 
 
 def _session_facts(session: Session, was_sent: bool) -> SessionFacts:

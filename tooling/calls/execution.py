@@ -15,11 +15,12 @@ from django.utils import timezone
 from tooling import sessions
 from tooling.calls import authorization
 from tooling.core.authorization import Refusal
-from tooling.core.errors import AttemptError, NoAnswer, NotSent
+from tooling.core.errors import AttemptError, NoAnswer, NotSent, Unavailable
 from tooling.core.jsontext import Json
 from tooling.core.python_tools import Pending
 from tooling.models import Receipt
 from tooling.models.ledger import Via
+from tooling.provenance import labels
 from tooling.runtime import concurrency, leases
 from tooling.telemetry import metrics, spans
 from tooling.upstreams import back_channel, drivers
@@ -134,6 +135,7 @@ async def _call_driver(driver: drivers.Driver, attempt: Attempt) -> Json | Pendi
     async def before_sending() -> None:
         nonlocal may_have_been_sent
         await _last_check(attempt)
+        await _label_session(attempt)
         may_have_been_sent = True
 
     try:
@@ -173,6 +175,16 @@ async def _last_check(attempt: Attempt) -> None:
     if not attempt.seconds_left:
         raise NotSent("The deadline passed before the call could be sent.", "timeout")
     concurrency.fault_point("before_send")
+
+
+async def _label_session(attempt: Attempt) -> None:
+    """Store the tool's labels before it is sent, since its progress and its errors can tell the agent things too."""
+    receipt = attempt.receipt
+    if names := attempt.snapshot.labels_of(receipt.tool_key):
+        try:
+            await labels.gain(await sessions.get(receipt.session_id), names, receipt.tool, receipt.id)
+        except Unavailable:
+            raise NotSent("The database is unavailable, so the session's labels could not be stored.") from None
 
 
 async def _check_lease(attempt: Attempt) -> None:

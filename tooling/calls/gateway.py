@@ -10,14 +10,16 @@ from contextlib import contextmanager
 
 from django.conf import settings
 
+from tooling import sessions
 from tooling.calls import admit, execution, resolution, settlement
 from tooling.calls.call import Accepted, Call
 from tooling.calls.resolution import ResolvedCall
 from tooling.core import jsontext
 from tooling.core.errors import Busy, RequestError, Unavailable
 from tooling.core.receipt_states import State
-from tooling.models import Session
-from tooling.runtime import concurrency
+from tooling.models import Receipt, Session
+from tooling.provenance import labels
+from tooling.runtime import concurrency, group_commit
 from tooling.runtime.quota import TOTAL, Quota
 from tooling.telemetry import metrics, spans
 
@@ -40,15 +42,22 @@ async def _handle(session: Session, call: Call, accepted: asyncio.Future[Accepte
     # 1. Resolve: find the tool in the session's catalog, and validate the arguments.
     resolved = await resolution.resolve(session, call)
     if resolved.awaited:
+        await _take_labels(resolved, resolved.awaited)
         accepted.set_result(Accepted(resolved.awaited, is_duplicate=True, is_await=True))
         return
 
     with _reserve_capacity(resolved):
-        # 2. Authorize: decide whether it may run, must wait for a person, or is refused. Nothing is stored yet.
-        request, attempt = await admit.authorize_new_call(resolved)
+        while True:
+            # 2. Authorize: decide whether it may run, must wait for a person, or is refused. Nothing is stored yet.
+            request, attempt = await admit.authorize_new_call(resolved)
 
-        # 3. Admit: commit its receipt, or find the earlier call that it re-sends.
-        admitted = await admit.commit(request, resolved.call)
+            # 3. Admit: commit its receipt, or find the earlier call that it re-sends.
+            admitted = await admit.commit(request, resolved.call)
+            if isinstance(admitted, Accepted):
+                break
+            resolved.over_budget = admitted.rules  # Only that transaction can tell, and a person must now be asked.
+        if admitted.is_duplicate:
+            await _take_labels(resolved, admitted.receipt)
         accepted.set_result(admitted)
 
         if attempt and not admitted.is_duplicate and admitted.receipt.state == State.RUNNING:
@@ -60,6 +69,14 @@ async def _handle(session: Session, call: Call, accepted: asyncio.Future[Accepte
             await settlement.settle(attempt, executed)
 
     metrics.overhead.observe(time.perf_counter() - started - upstream_seconds)
+
+
+async def _take_labels(resolved: ResolvedCall, earlier: Receipt) -> None:
+    """Label a session that is about to get the result of another's call, as a client that reconnected can."""
+    session = resolved.session
+    if earlier.session_id != session.id:
+        await group_commit.commit(labels.take_over, session, await sessions.get(earlier.session_id))
+        await labels.gain(session, resolved.snapshot.labels_of(earlier.tool_key), earlier.tool, earlier.id)
 
 
 async def _run_call_task(session: Session, call: Call, accepted: asyncio.Future[Accepted]) -> None:

@@ -37,6 +37,7 @@ class ResolvedCall:
     manifest: Manifest | None = None
     refusal: Refusal | None = None
     awaited: Receipt | None = None  # the receipt that `await_call` asked for
+    over_budget: frozenset[str] = frozenset()  # the rules whose budgets admission found that it passes
 
 
 async def resolve(session: Session, call: Call) -> ResolvedCall:

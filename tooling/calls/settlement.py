@@ -5,15 +5,18 @@ from datetime import timedelta
 
 from django.utils import timezone
 
+from tooling import sessions
 from tooling.calls import result_processing
 from tooling.calls.execution import Executed, PermissionWithdrawn
 from tooling.core import receipt_states
 from tooling.core.errors import AttemptError, NoAnswer, NotSent, UpstreamError
 from tooling.core.jsontext import Json
+from tooling.core.provenance import trust
 from tooling.core.python_tools import Pending
 from tooling.core.receipt_states import State
 from tooling.ledger import events, receipts
 from tooling.models import Receipt
+from tooling.provenance import sources
 from tooling.runtime import concurrency, encryption, group_commit, task_queue
 from tooling.telemetry import spans
 from tooling.upstreams import drivers
@@ -63,7 +66,12 @@ async def _next_state(attempt: Attempt, outcome: Json | AttemptError) -> tuple[S
     if outcome.get("isError"):
         message = result_processing.error_message(stored.redacted)
         return State.FAILED, {"stored": stored, "error_code": "tool_error", "error_message": message}
-    return State.SUCCEEDED, {"stored": stored, "error_code": "", "error_message": ""}
+    changes: Json = {"stored": stored, "error_code": "", "error_message": ""}
+    if trust.of(attempt.snapshot, attempt.receipt.tool_key):
+        session = await sessions.get(attempt.receipt.session_id)
+        found = attempt.snapshot, session, attempt.receipt, attempt.arguments, stored.unredacted
+        changes["source"] = await asyncio.to_thread(sources.of_result, *found)
+    return State.SUCCEEDED, changes
 
 
 def after_failure(receipt: Receipt, error: AttemptError, message: str) -> tuple[State, Json]:
@@ -90,9 +98,15 @@ def after_failure(receipt: Receipt, error: AttemptError, message: str) -> tuple[
 
 
 async def _commit(receipt: Receipt, state: State, changes: Json, *, sent: bool) -> None:
-    settled = await group_commit.commit_with_retry(
-        receipts.transition_idempotently, receipt, state, "upstream_ms", **changes
-    )
+    source = changes.pop("source", None)
+
+    def store() -> Receipt | None:
+        settled = receipts.transition_idempotently(receipt, state, "upstream_ms", **changes)
+        if settled and source:  # In the same commit, so that the agent's next call finds it.
+            sources.store([source])
+        return settled
+
+    settled = await group_commit.commit_with_retry(store)
     if settled is None:
         # Another process settled it meanwhile. Whoever must reconcile it will still want to know what came.
         data = {"outcome": state, "sent": sent}

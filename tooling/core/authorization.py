@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from tooling.core import cel, jsontext, rules, visibility
+from tooling.core import budgets, cel, jsontext, rules, visibility
+from tooling.core.budgets import Charge
 from tooling.core.config_schema import RuleSpec
 from tooling.core.jsontext import Json
 from tooling.core.people import NOBODY, PersonFacts
@@ -18,6 +19,7 @@ from tooling.core.snapshot import ConfigSnapshot, Manifest
 
 MESSAGE_CHARACTERS = 4000
 _PLAINLY = "Spell out each program's name, with no variable, no eval and no pipe into a shell."
+_BAD_AMOUNT = "this call's amount is missing, negative or not a number in range"
 KEY_HAS_ENDED = (
     "The key that opened this session, or its parent, has expired or was revoked, or its person is deactivated."
 )
@@ -45,12 +47,15 @@ class CallFacts(NamedTuple):
     grants: Collection[tuple[str, int]] = ()  # the name and version of each rule that was waived for the session
     votes: Voters = {}  # those who approved these arguments
     person: PersonFacts = NOBODY
+    traced: bool = False
+    labels: Sequence[str] = ()  # its session's
+    over_budget: Collection[str] = ()  # the rules whose budgets it is known to pass
 
 
 class Assumptions(NamedTuple):
     """Makes a call hypothetical: its tool counts as granted and available, so that only the rules decide."""
 
-    conditions: Mapping[str, bool | None] = {}  # results to use in place of evaluating these conditions
+    conditions: Mapping[str, bool | None] = {}  # results to use in place of evaluating these conditions or amounts
 
 
 class Refusal(NamedTuple):
@@ -83,6 +88,8 @@ class Decision(NamedTuple):
     asks: tuple[Rule, ...] = ()  # the approvals that the call needs, whether or not they have been given
     waived: tuple[Rule, ...] = ()  # the asks that a grant covers
     person: str = ""  # whose call it is
+    charges: tuple[Charge, ...] = ()
+    masks: frozenset[str] = frozenset()  # the kinds of value to mask in what the agent receives
 
     @property
     def rates(self) -> tuple[Rule, ...]:
@@ -103,32 +110,55 @@ def authorize(snapshot: ConfigSnapshot, call: CallFacts, now: float, assume: Ass
     if assume is None and (refusal := _check_access(snapshot, call, now)):
         return Decision(Outcome.DENY, refusal=refusal)
 
-    ruling = _evaluate_rules(snapshot, call, assume.conditions if assume else {})
+    assumed = assume.conditions if assume else {}
+    covering = snapshot.rules_for(call.agent, snapshot.tools[call.tool_key])
+    sessions = call.sessions
+    if len(sessions) > 1 and not any(rule.reads_session for rule in covering):
+        sessions = sessions[:1]
+    facts = [variables(snapshot, call, session, now) for session in sessions]
+    ruling = _evaluate_rules(snapshot, call, covering, facts, assumed)
     if ruling.action == Outcome.DENY:
-        message = f"The rule {ruling.rule.name} denies this call. {ruling.rule.spec.description}".strip()
-        if assume is None and _could_not_read_command(snapshot, call, ruling.rule):
-            message = f"The rule {ruling.rule.name} denies this call, because it cannot tell what would run. {_PLAINLY}"
-        return Decision(Outcome.DENY, ruling, Refusal("denied_by_rule", message, ruling.rule))
+        return Decision(Outcome.DENY, ruling, _denial(ruling.rule, facts[0] if assume is None else None))
+
+    applying = [
+        rule
+        for rule in covering
+        if (rule.spec.budget or rule.spec.mask) and any(rule.may_match(f, assumed) for f in facts)
+    ]
+    if not applying:
+        return _decide_approvals(snapshot, call, ruling)
+    charges = budgets.charges((rule for rule in applying if rule.spec.budget), facts, assumed)
+    passed = [rule for rule, amount in charges if amount is None or rule.name in call.over_budget]
+    for rule in passed:
+        if rule.spec.over == "deny":
+            cause = "it has too little left" if rule.name in call.over_budget else _BAD_AMOUNT
+            refusal = Refusal("over_budget", f"The rule {rule.name} allows {rule.spec.budget}, and {cause}.", rule)
+            return Decision(Outcome.DENY, ruling, refusal)
+    decision = _decide_approvals(snapshot, call, rules.with_asks(ruling, [rule.over_budget_ask for rule in passed]))
+    return decision._replace(charges=charges, masks=frozenset(kind for rule in applying for kind in rule.spec.mask))
+
+
+def _decide_approvals(snapshot: ConfigSnapshot, call: CallFacts, ruling: Ruling) -> Decision:
+    """Decide a call that no rule denies, by the approvals that it needs and has."""
     if not ruling.asks:
         return Decision(Outcome.ALLOW, ruling)
-
+    person = call.person.name
     waived = tuple(rule for rule in ruling.asks if _is_waived(rule, call))
     asks = tuple(rule for rule in ruling.asks if rule not in waived)
-    missing = [rule for rule in asks if rules.unmet([rule.need(call.person.name)], call.votes)]
-    if evidence := rules.unreachable(missing, snapshot.agents[call.agent], snapshot.approvers, call.person.name):
-        return Decision(
-            Outcome.DENY,
-            ruling,
-            refusal_for(snapshot, Reason("approval_unreachable", evidence)),
-            asks,
-            person=call.person.name,
-        )
-    return Decision(Outcome.ASK if missing else Outcome.ALLOW, ruling, None, asks, waived, call.person.name)
+    missing = [rule for rule in asks if rules.unmet([rule.need(person)], call.votes)]
+    if evidence := rules.unreachable(missing, snapshot.agents[call.agent], snapshot.approvers, person):
+        refusal = refusal_for(snapshot, Reason("approval_unreachable", evidence))
+        return Decision(Outcome.DENY, ruling, refusal, asks, person=person)
+    return Decision(Outcome.ASK if missing else Outcome.ALLOW, ruling, None, asks, waived, person)
 
 
-def _could_not_read_command(snapshot: ConfigSnapshot, call: CallFacts, rule: Rule) -> bool:
+def _denial(rule: Rule, facts: Json | None) -> Refusal:
+    """Word a rule's denial. With the call's `facts`, a command that the rule could not read is named as the cause."""
+    message = f"The rule {rule.name} denies this call. {rule.spec.description}".strip()
     when = rule.spec.when or ""
-    return "shell(" in when and cel.compiled(when).holds(variables(snapshot, call, call.sessions[0])) is None
+    if facts and "shell(" in when and cel.compiled(when).holds(facts) is None:
+        message = f"The rule {rule.name} denies this call, because it cannot tell what would run. {_PLAINLY}"
+    return Refusal("denied_by_rule", message, rule)
 
 
 def _check_access(snapshot: ConfigSnapshot, call: CallFacts, now: float) -> Refusal | None:
@@ -145,29 +175,27 @@ def _check_access(snapshot: ConfigSnapshot, call: CallFacts, now: float) -> Refu
     return refusal_for(snapshot, reason) if reason else None
 
 
-def _evaluate_rules(snapshot: ConfigSnapshot, call: CallFacts, assumed: Mapping[str, bool | None]) -> Ruling:
+def _evaluate_rules(
+    snapshot: ConfigSnapshot,
+    call: CallFacts,
+    covering: Sequence[Rule],
+    facts: Sequence[Json],
+    assumed: Mapping[str, bool | None],
+) -> Ruling:
     """Apply the rules as if the session and each of its ancestors had made the call, and keep the strictest result."""
-    covering = snapshot.rules_for(call.agent, snapshot.tools[call.tool_key])
-    sessions = call.sessions
-    if len(sessions) > 1 and not any(rule.reads_session for rule in covering):
-        sessions = sessions[:1]
     always_ask = visibility.always_asks(call.manifest)
     default = rules.default_ask(snapshot.agents[call.agent], always_ask=always_ask)
+    writes_ask = visibility.asks_by_default(call.manifest)
     rulings = [
         rules.evaluate_rules(
-            covering,
-            variables(snapshot, call, session),
-            always_ask=always_ask,
-            writes_ask=visibility.asks_by_default(call.manifest),
-            default=default,
-            assumed=assumed,
+            covering, one, always_ask=always_ask, writes_ask=writes_ask, default=default, assumed=assumed
         )
-        for session in sessions
+        for one in facts
     ]
     return rules.strictest(rulings)
 
 
-def variables(snapshot: ConfigSnapshot, call: CallFacts, session: SessionFacts) -> Json:
+def variables(snapshot: ConfigSnapshot, call: CallFacts, session: SessionFacts, now: float = 0) -> Json:
     """Return the variables that a rule's condition sees."""
     tool = snapshot.tools[call.tool_key]
     return rules.facts(
@@ -177,14 +205,16 @@ def variables(snapshot: ConfigSnapshot, call: CallFacts, session: SessionFacts) 
         effect=call.manifest.effect,
         agent=call.agent,
         project=snapshot.agents[call.agent].project,
-        session={"id": session.id, "label": session.label, "user": session.user},
+        session={"id": session.id, "label": session.label, "user": session.user, "labels": list(call.labels)},
         person=call.person,
+        traced=call.traced,
+        now=now,
     )
 
 
 def can_be_waived(need: Need, manifest: Manifest) -> bool:
     """Return whether one person's "allow for this session" can stand in for this approval."""
-    return need["quorum"] == 1 and not visibility.always_asks(manifest)
+    return need["quorum"] == 1 and not need.get("over_budget") and not visibility.always_asks(manifest)
 
 
 def _is_waived(rule: Rule, call: CallFacts) -> bool:

@@ -13,7 +13,8 @@ MAX_CHARACTERS = 10_000
 FIELDS = {
     "tool": ("name", "upstream", "effect"),
     "agent": ("name", "project"),
-    "session": ("id", "label", "user"),
+    "session": ("id", "label", "user", "labels"),
+    "call": ("traced",),
     "person": ("name", "groups"),
 }
 _STANDARD_FUNCTIONS = re.compile(
@@ -80,7 +81,7 @@ class Condition:
             source = _rewrite(source, _TIME_PART_WITHOUT_ZONE, lambda found: f"{found[1]}(null)", with_quotes)
             self._program = cel.compile(source)
         self._in_doubles = cel.compile(_in_doubles(source)) if re.search(r"[-+*/]", code) else None
-        self._variables = [name for name in FIELDS if name in self._program.variables()]
+        self._variables = [name for name in (*FIELDS, "now") if name in self._program.variables()]
         self._context = cel.Context
         # The parts of the arguments that it reads; an empty path is all of them.
         self.paths = {tuple(map("".join, _STEP.findall(path[0]))) for path in _ARGS.finditer(source)}
@@ -91,10 +92,10 @@ class Condition:
         CEL finds a misspelt name only at run time, where failing closed would hide the mistake.
         """
         bound = _BOUND.findall(code)
-        known = {"args", *FIELDS, *_TYPE_NAMES, *_NAMESPACES, *bound}
+        known = {"args", "now", *FIELDS, *_TYPE_NAMES, *_NAMESPACES, *bound}
         extended = {name.rpartition(".")[2] for name in self._functions}
         faults = [
-            (name, f"there is no variable {name}; use args, tool, agent, session or person")
+            (name, f"there is no variable {name}; use args, call, tool, agent, session, person or now")
             for name in self._program.variables()
             if name not in known and name.isidentifier()
         ]
@@ -105,7 +106,7 @@ class Condition:
         ]
         faults += [
             (f"{variable}.{name}", f"{variable} has {', '.join(FIELDS[variable])}, but no {name}")
-            for variable, name in re.findall(r"(?<![\w.])(tool|agent|session|person)\.(\w+)\b(?!\s*\()", code)
+            for variable, name in re.findall(r"(?<![\w.])(tool|agent|session|person|call)\.(\w+)\b(?!\s*\()", code)
             if name not in FIELDS[variable] and variable not in bound
         ]
         for word, fault in faults:
@@ -114,6 +115,11 @@ class Condition:
 
     def holds(self, facts: Json) -> bool | None:
         """Return whether the condition is true of these facts, or None if it fails to evaluate."""
+        answer = self.value(facts)
+        return answer if isinstance(answer, bool) else None
+
+    def value(self, facts: Json) -> object:
+        """Return what the expression gives for these facts, or None if it fails to evaluate."""
         # The cost grows with everything passed in, so pass only what the condition names.
         variables = {name: facts[name] for name in self._variables}
         args = facts["args"]
@@ -128,7 +134,7 @@ class Condition:
                 answer = self._in_doubles and self._run(self._in_doubles, _as_doubles(variables), functions)
         except Exception:
             return None
-        return answer if isinstance(answer, bool) else None
+        return answer
 
     def _run(self, program: Any, variables: Json, functions: dict[str, cel_functions.Function]) -> Any:
         return program.execute(self._context(variables, functions) if functions else variables)

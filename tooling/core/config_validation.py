@@ -12,6 +12,7 @@ from tooling.core.config_schema import BUILTIN_GROUPS, KINDS, NAME, REFERENCE, N
 from tooling.core.errors import RequestError
 from tooling.core.jsontext import Json
 from tooling.core.people import SELF
+from tooling.core.provenance import warnings as provenance_warnings
 from tooling.core.snapshot import ConfigSnapshot
 
 _KEY_LENGTH = 512  # PostgreSQL indexes about 2,700 bytes, and a character takes up to four.
@@ -65,11 +66,12 @@ def shape_faults(kind: str, name: str, entry: Json) -> Iterator[str]:
                 text = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
                 yield f"{where} {key}: {text}" if key else f"{where}: {text}"
         return
-    if isinstance(spec, RuleSpec) and spec.when is not None:
+    for key, source in (("when", spec.when), ("amount", spec.amount)) if isinstance(spec, RuleSpec) else ():
         try:
-            cel_lint.check(spec.when)
+            if source is not None:
+                cel_lint.check(source)
         except cel.BadCondition as error:
-            yield f"{where} when: {error}"
+            yield f"{where} {key}: {error}"
     if isinstance(spec, NotificationSpec):
         yield from (f"{where} {fault}" for fault in notifications.faults(spec))
 
@@ -136,7 +138,7 @@ def warnings(snapshot: ConfigSnapshot) -> dict[str, list[str]]:
             [rule.need(SELF)], {SELF: None, **snapshot.approvers}
         ):
             found[f"rules.{rule.name}"].append("too few people can give this approval")
-    for entry, text in (*_people_warnings(snapshot), *_overlap_warnings(snapshot)):
+    for entry, text in (*_people_warnings(snapshot), *_overlap_warnings(snapshot), *provenance_warnings.of(snapshot)):
         found.setdefault(entry, []).append(text)
     known = {name for person, groups in snapshot.approvers.items() for name in (person, *groups)}
     for name, notification in snapshot.notices.items():

@@ -28,6 +28,7 @@ STATES = tuple(State)
 WAITING = (State.HELD, State.QUEUED)  # accepted, and not being sent
 OPEN = (*WAITING, State.RUNNING)
 UNSETTLED = (*OPEN, State.UNKNOWN)  # may still change
+NOT_RUN = (State.REFUSED, State.DENIED, State.EXPIRED, State.CANCELLED)
 
 # A receipt starts as refused, held, queued or, when it is claimed in the commit that accepts it, running.
 # A transition to the same state records a vote, an edit or the start of polling.

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import NamedTuple, NotRequired, TypedDict
 
 from tooling.core import cel, globs, receipt_states
@@ -22,6 +23,7 @@ class Need(TypedDict):
     quorum: int
     approvers: list[str]  # groups, people or `@self`; empty means any approver
     person: NotRequired[str]  # whose call it is, if it has a person
+    over_budget: NotRequired[bool]  # It is asked because the call passes the rule's budget.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,7 @@ class Rule:
     name: str
     version: int
     spec: RuleSpec
+    is_over_budget: bool = False  # See `over_budget_ask`.
 
     def covers(self, agent: str) -> bool:
         return globs.any_match(agent, self.spec.agents)
@@ -41,10 +44,24 @@ class Rule:
         holds = assumed[when] if when in assumed else cel.compiled(when).holds(facts)
         return self.spec.action != "allow" if holds is None else holds
 
+    def may_match(self, facts: Json, assumed: Mapping[str, bool | None] = {}) -> bool:
+        """Return whether its condition holds or fails. Budgets and masks go by this, even in an `allow`."""
+        when = self.spec.when
+        return not when or (assumed[when] if when in assumed else cel.compiled(when).holds(facts)) is not False
+
+    def mentions(self, word: str) -> bool:
+        """Return whether its condition or its amount may read a variable or a field of this name."""
+        return word in (self.spec.when or "") or word in (self.spec.amount or "")
+
+    @functools.cached_property
+    def over_budget_ask(self) -> "Rule":
+        """The ask that stands for this rule when a call passes its budget."""
+        return Rule(self.name, self.version, self.spec.model_copy(update={"action": "ask"}), is_over_budget=True)
+
     @property
     def reads_session(self) -> bool:
         """Whether its condition may give another answer for another session."""
-        return "session" in (self.spec.when or "")
+        return self.mentions("session")
 
     @property
     def rate(self) -> tuple[int, int]:
@@ -57,6 +74,8 @@ class Rule:
         need = Need(rule=self.name, version=self.version, quorum=self.spec.quorum, approvers=self.spec.approvers)
         if person:
             need["person"] = person
+        if self.is_over_budget:
+            need["over_budget"] = True
         return need
 
 
@@ -101,10 +120,14 @@ def facts(
     project: str,
     session: Json,
     person: PersonFacts = NOBODY,
+    traced: bool = False,
+    now: float = 0,
 ) -> Json:
     """Arrange a call's facts as the variables of a condition."""
     return {
         "args": args,
+        "call": {"traced": traced},
+        "now": datetime.fromtimestamp(now, UTC),
         "tool": {"name": tool, "upstream": upstream, "effect": effect},
         "agent": {"name": agent, "project": project},
         "session": session,
@@ -154,6 +177,12 @@ def strictest(rulings: Sequence[Ruling]) -> Ruling:
     asks = tuple(dict.fromkeys(rule for ruling in rulings for rule in ruling.asks))
     rates = tuple(rule for rule in matching if rule.spec.rate)
     return Ruling(_largest_quorum(asks) if asks else rulings[0].rule, asks, rates, matching)
+
+
+def with_asks(ruling: Ruling, more: Sequence[Rule]) -> Ruling:
+    """Return the ruling with these asks too."""
+    asks = (*ruling.asks, *more)
+    return ruling._replace(rule=_largest_quorum(asks[::-1]), asks=asks) if more else ruling
 
 
 def certain_asks(rules: Sequence[Rule], by_default: bool, agent: AgentSpec, *, always_ask: bool = False) -> list[Rule]:

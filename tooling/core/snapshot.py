@@ -1,7 +1,7 @@
 """Everything that permission depends on, read at one generation and never changed afterwards."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -249,6 +249,16 @@ class ConfigSnapshot:
     def setting(self, tool: Tool) -> ToolSpec:
         return self.settings.get(tool.full_name, _NO_SETTINGS)
 
+    def labels_of(self, tool_key: str) -> Sequence[str]:
+        """Return the labels that a session gains by calling a tool: its own and its upstream's."""
+        tool = self.tools.get(tool_key)
+        upstream = self.upstreams.get(tool_key.partition("/")[0])
+        return [*(self.setting(tool).labels if tool else ()), *(upstream.labels if upstream else ())]
+
+    def targets_of(self, tool_key: str) -> Sequence[str] | None:
+        tool = self.tools.get(tool_key)
+        return self.setting(tool).targets if tool else None
+
     def groups_of(self, tool: Tool) -> tuple[str, ...]:
         """Return the groups that hold a tool. Patterns never match a built-in one, so `*` grants no code execution."""
         if tool.key not in self._groups_of:
@@ -272,6 +282,9 @@ class ConfigSnapshot:
         if (agent, tool.key) not in self._rules_for:
             rules = [] if tool.upstream == "capabilities" else self._rule_globs.matches(tool.full_name)
             self._rules_for[agent, tool.key] = tuple(
-                rule for rule in rules if rule.covers(agent) and (tool.upstream, rule.spec.action) != ("session", "ask")
+                rule
+                for rule in rules
+                if rule.covers(agent)
+                and not (tool.upstream == "session" and "ask" in (rule.spec.action, rule.spec.over))
             )
         return self._rules_for[agent, tool.key]

@@ -1,5 +1,6 @@
 """Judge a call that an application is about to run, and wait for its approval if it needs one."""
 
+import functools
 import time
 from datetime import timedelta
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from tooling.core.receipt_states import State
 from tooling.core.snapshot import ConfigSnapshot, Manifest
 from tooling.hooks import resolution
 from tooling.ledger import admission, events, receipts
-from tooling.ledger.admission import AdmissionRequest
+from tooling.ledger.admission import AdmissionRequest, OverBudget
 from tooling.models import Conversation, Receipt, Session
 from tooling.models.ledger import Via
 from tooling.runtime import concurrency, encryption, group_commit, secret_values
@@ -54,8 +55,7 @@ async def judge(conversation: Conversation, hook: Hook, key: CallingKey) -> Answ
     receipt = await _continued(hook, build_receipt(resolved, made))
     while True:
         if receipt is None:
-            receipt = await group_commit.commit(_admit, await _authorize(resolved, build_receipt(resolved, made)))
-            spans.describe(receipt, None)
+            receipt = await _authorize_and_admit(resolved, made)
             if receipt.state == State.RUNNING:
                 return Answer(receipt=receipt)
         receipt, may_run = await _await_approval(resolved, receipt, started + seconds)
@@ -111,11 +111,22 @@ async def _continued(hook: Hook, new: Receipt) -> Receipt | None:
     return earlier if is_same and not has_been_reported else None
 
 
+async def _authorize_and_admit(resolved: ResolvedCall, made: HookCall) -> Receipt:
+    while True:
+        request = await _authorize(resolved, build_receipt(resolved, made))
+        admitted = await group_commit.commit_locked(request.locks, functools.partial(_admit, request))
+        if isinstance(admitted, Receipt):
+            spans.describe(admitted, None)
+            return admitted
+        resolved.over_budget = admitted.rules
+
+
 async def _authorize(resolved: ResolvedCall, receipt: Receipt) -> AdmissionRequest:
     session = resolved.session
     if resolved.refusal or resolved.manifest is None:
         return AdmissionRequest(receipt, session, refusal=resolved.refusal)
     attempt = Attempt(receipt, resolved.manifest, resolved.call.arguments, await snapshot_store.get_recent())
+    attempt.over_budget = resolved.over_budget
     decision = await admit.decide_with_span(attempt)
     admit.record_decision(attempt, decision, None)
     if decision.refusal:
@@ -125,7 +136,7 @@ async def _authorize(resolved: ResolvedCall, receipt: Receipt) -> AdmissionReque
     return admit.admission_request(attempt, session, decision)
 
 
-def _admit(request: AdmissionRequest) -> Receipt:
+def _admit(request: AdmissionRequest) -> Receipt | OverBudget:
     """Store the receipt, unless the call is a retry of one that waits, or its hook has fired twice."""
     receipt = request.receipt
     if not request.refusal:

@@ -14,6 +14,7 @@ from tooling.core.hooks.payloads import Hook
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Conversation, Credential, PrunedConversation, Session
 from tooling.models.sessions import EndCause, SessionKind
+from tooling.provenance import labels
 from tooling.runtime import concurrency
 
 FOLDER_CHARACTERS = 4096
@@ -69,7 +70,11 @@ def _store(digest: str, hook: Hook, earlier: Conversation | None, session: Sessi
         client_id=jsontext.storable(hook.conversation, limits.LABEL_CHARACTERS),
         project=jsontext.storable(project, FOLDER_CHARACTERS),
     )
+    if earlier:
+        labels.take_over(session, earlier.session)
     if pruned:
+        for name, origin in pruned.labels.items():
+            labels.add(session, [name], origin)
         if pruned.end_cause in (EndCause.AGENT, EndCause.OPERATOR):
             sessions.end(session, cause=EndCause(pruned.end_cause))
             session.refresh_from_db()  # This copy is about to be cached.
@@ -80,7 +85,13 @@ def remember_before_pruning(session_ids: list[str]) -> None:
     """Keep what must outlast these sessions. Call this in the transaction that deletes them."""
     current = Conversation.objects.filter(session__in=session_ids, key__isnull=False).select_related("session")
     PrunedConversation.objects.bulk_create(
-        PrunedConversation(key=str(one.key), project=one.project, end_cause=one.session.end_cause) for one in current
+        PrunedConversation(
+            key=str(one.key),
+            project=one.project,
+            end_cause=one.session.end_cause,
+            labels={label.name: label.origin for label in labels.rows_of(one.session)},
+        )
+        for one in current
     )
 
 

@@ -8,6 +8,8 @@ from tooling.core.hooks.payloads import Hook
 from tooling.hooks import before_tool, conversations, mcp_calls, reports
 from tooling.hooks.before_tool import Answer
 from tooling.models import Credential
+from tooling.provenance import labels, sources
+from tooling.runtime import concurrency
 from tooling.telemetry import spans
 
 
@@ -23,6 +25,8 @@ async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) 
     answer = Answer()
     if hook.event == HookEvent.PROMPT:
         await reports.record_prompt(conversation, hook, spec)
+        if hook.is_from_person:
+            await concurrency.run_db(sources.add_user_words, conversation.session, [hook.prompt])
         await mcp_calls.forget_unmade(conversation)
     elif mcp_calls.is_gateway_call(snapshot, hook):
         is_coming = hook.event == HookEvent.BEFORE_TOOL and not hook.outage
@@ -34,4 +38,6 @@ async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) 
     elif hook.event == HookEvent.BEFORE_TOOL:
         with spans.call(trace):
             answer = await before_tool.judge(conversation, hook, made_by)
+    if (receipt := answer.receipt) and receipt.attempt:  # The application may now run it, or has.
+        await labels.gain(conversation.session, snapshot.labels_of(receipt.tool_key), receipt.tool, receipt.id)
     return answer, spec

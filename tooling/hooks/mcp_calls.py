@@ -21,6 +21,7 @@ from tooling.core.snapshot import ConfigSnapshot
 from tooling.hooks import conversations
 from tooling.models import AnnouncedCall, Conversation, Credential, Session
 from tooling.models.sessions import SessionKind
+from tooling.provenance import labels
 from tooling.runtime import concurrency, encryption, group_commit
 from tooling.runtime.cache import Cache
 from tooling.sessions import catalogs
@@ -142,6 +143,8 @@ def _follow(conversation: Conversation, listing: Session) -> Session:
 
     with transaction.atomic():
         session = sessions.revise(conversation.session, "listed", "", change, {"listing_session": listing.id})
+        if conversation.listing_session_id not in (None, listing.id):  # Keep what it read in the one that it leaves.
+            labels.take_over(session, session)
         followed = {"listing_session_id": listing.id, "listing_catalog_id": listing.catalog_id}
         Conversation.objects.filter(pk=conversation.pk).update(**followed)
     return session

@@ -123,7 +123,7 @@ def _store_outage_call(request: AdmissionRequest, data: Json | None = None) -> R
     if refusal := request.refusal:
         is_running = taken and taken.state == State.RUNNING
         ended = taken and is_running and receipts.transition(taken, State.REFUSED, data=refusal.data, **refusal.changes)
-        return ended or admission.admit(request) or receipt
+        return ended or admission.create_refused(receipt, refusal)
     if taken and taken.state == State.RUNNING:
         return taken
     if taken:

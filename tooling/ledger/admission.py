@@ -1,26 +1,23 @@
 """Admit a call: the checks that depend on other receipts, and so run in the transaction that writes this one."""
 
-import math
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from django.db import connection
 from django.utils import timezone
 
 from tooling.core import jsontext, receipt_states
 from tooling.core.authorization import Refusal
+from tooling.core.budgets import Charge
 from tooling.core.errors import Conflict
 from tooling.core.receipt_states import State
 from tooling.core.rules import Rule
-from tooling.ledger import answer_tracking, events, receipts
-from tooling.models import RateUse, Receipt, Session
+from tooling.ledger import answer_tracking, counters, events, receipts
+from tooling.models import Receipt, Session
 from tooling.runtime import group_commit, sql
 
 DENIAL_WINDOW = timedelta(minutes=5)
 REFUSED_ARGUMENT_CHARACTERS = 2000
-RATE_LOCK = 0x72617465
 
 
 class AdmissionRequest(NamedTuple):
@@ -30,9 +27,21 @@ class AdmissionRequest(NamedTuple):
     refusal: Refusal | None = None
     rates: Sequence[Rule] = ()
     unknown_blocks: bool = True  # whether an unknown outcome blocks the session's further writes
+    charges: Sequence[Charge] = ()
+    over_budget: frozenset[str] = frozenset()  # the rules whose budgets the receipt already asks about
+
+    @property
+    def locks(self) -> set[str]:
+        return counters.names_of(self.rates, self.charges, self.receipt, self.session)
 
 
-def admit(request: AdmissionRequest) -> Receipt | None:
+class OverBudget(NamedTuple):
+    """Nothing was stored: the call would pass these rules' budgets, and must be authorized again as such."""
+
+    rules: frozenset[str]
+
+
+def admit(request: AdmissionRequest) -> Receipt | OverBudget | None:
     """Store the new receipt and return it, or return the earlier one that this call re-sends.
 
     None means that an identical call's caller may still be waiting in another process. Try again shortly.
@@ -56,10 +65,23 @@ def admit(request: AdmissionRequest) -> Receipt | None:
         request.refusal
         or check_unreconciled(receipt, request.session, request.unknown_blocks)
         or _check_recent_denial(receipt)
-        or count_rates(receipt.agent, request.rates)
     )
-    if refusal:
-        return _create_refused(receipt, refusal)
+    return create_refused(receipt, refusal) if refusal else _count_and_create(request)
+
+
+def _count_and_create(request: AdmissionRequest) -> Receipt | OverBudget:
+    receipt = request.receipt
+    if not (request.rates or request.charges):
+        return receipts.create(receipt, request.arguments)
+    count = counters.BudgetCount(request.charges, receipt, request.session)
+    for overrun in count.overruns:
+        if overrun.rule.spec.over == "deny":
+            return create_refused(receipt, overrun.refusal)
+    if unasked := {overrun.rule.name for overrun in count.overruns} - request.over_budget:
+        return OverBudget(request.over_budget | unasked)
+    if refusal := counters.count_rates(request.rates, receipt, request.session):
+        return create_refused(receipt, refusal)
+    count.take()
     return receipts.create(receipt, request.arguments)
 
 
@@ -76,7 +98,8 @@ def _find_by_key(receipt: Receipt) -> Receipt | None:
     return None
 
 
-def _create_refused(receipt: Receipt, refusal: Refusal) -> Receipt:
+def create_refused(receipt: Receipt, refusal: Refusal) -> Receipt:
+    """Store the unsaved receipt as refused."""
     arguments = receipt.arguments
     text = jsontext.dumps(arguments)
     if len(text) > REFUSED_ARGUMENT_CHARACTERS:
@@ -128,26 +151,4 @@ def _check_recent_denial(receipt: Receipt) -> Refusal | None:
     for denied in denials.filter(fingerprint=receipt.fingerprint, resend_scope=receipt.resend_scope)[:1]:
         message = f"{denied.error_message.rstrip('.')}. Nobody is asked about the same call again for 5 minutes."
         return Refusal("denied", message, data={"denied": denied.id})
-    return None
-
-
-def count_rates(agent: str, rules: Sequence[Rule]) -> Refusal | None:
-    """Count one call in each rule's sliding window, or in none if a window is full. Call this inside a transaction."""
-    if rules and connection.vendor != "sqlite":  # One lock for all rules, since batches would deadlock over several.
-        sql.rows("SELECT pg_advisory_xact_lock(%s)", RATE_LOCK)
-    now = time.time()
-    uses = []
-    for rule in rules:
-        key = f"{rule.name}/{agent}"
-        count, seconds = rule.rate
-        number = (sql.rows("SELECT MAX(number) FROM tooling_rateuse WHERE key = %s", key)[0][0] or 0) + 1
-        for (at,) in sql.rows("SELECT at FROM tooling_rateuse WHERE key = %s AND number = %s", key, number - count):
-            if at + seconds > now:
-                wait = math.ceil(at + seconds - now)
-                message = f"The rule {rule.name} allows {rule.spec.rate}. Retry in {wait} seconds."
-                return Refusal("rate_limited", message, rule, {"retry_after": wait})
-        uses.append((key, number, count))
-    for key, number, count in uses:
-        sql.insert(RateUse, {"key": key, "number": number, "at": now})
-        sql.execute("DELETE FROM tooling_rateuse WHERE key = %s AND number <= %s", key, number - count)
     return None

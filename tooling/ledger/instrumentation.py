@@ -24,6 +24,8 @@ def observe(before: Receipt | None, receipt: Receipt, actor: str) -> None:
     """Report one committed transition. `before` is None for a new receipt."""
     if before and before.state == receipt.state:
         return
+    if before is None:
+        _count_new(receipt)
     if not receipt.is_open and (before is None or before.is_open):
         metrics.calls.add(receipt.agent, _tool(receipt), receipt.state)
     if before and before.state == State.HELD:
@@ -39,6 +41,16 @@ def observe(before: Receipt | None, receipt: Receipt, actor: str) -> None:
         cause = f" ({receipt.error_code})" if receipt.error_code not in ("", receipt.state) else ""
         words = receipt.agent, _tool(receipt), receipt.state, cause, f", by {actor}" if actor else ""
         log.log(level, "The call of %s to %s is now %s%s%s", *words, extra={"ids": spans.ids_of(receipt)})
+
+
+def _count_new(receipt: Receipt) -> None:
+    if receipt.provenance:
+        metrics.traced_calls.add(_tool(receipt), str(receipt.provenance["traced"]).lower())
+    if receipt.error_code == "over_budget":
+        metrics.over_budget.add(receipt.rule, "refused")
+    for need in receipt.approval["needs"] if receipt.state == State.HELD else ():
+        if need.get("over_budget"):
+            metrics.over_budget.add(need["rule"], "held")
 
 
 def _tool(receipt: Receipt) -> str:

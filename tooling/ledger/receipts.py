@@ -14,7 +14,7 @@ from tooling.core import ids, jsontext, receipt_states
 from tooling.core.errors import NotFound
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
-from tooling.ledger import answer_tracking, events, instrumentation
+from tooling.ledger import answer_tracking, counters, events, instrumentation
 from tooling.models import LargeResult, Payload, Receipt
 from tooling.runtime import concurrency, encryption, sql, task_queue, waiters
 
@@ -31,7 +31,7 @@ FACTS = (
     "error_message", "attempt", "in_doubt", "parked", "started_at", "deadline_at", "finished_at", "upstream_ms",
 )  # fmt: skip
 # Older receipts lack these. A digest covers only those that are set, so old digests still hold.
-OPTIONAL_FACTS = ("key_id", "key_label", "by_session_token", "person")
+OPTIONAL_FACTS = ("key_id", "key_label", "by_session_token", "person", "provenance", "masked")
 _TIME_FACTS = tuple(name for name in FACTS if name.endswith("_at"))
 _fact_values = operator.itemgetter(*FACTS)
 
@@ -129,6 +129,8 @@ def transition(
         sql.execute("DELETE FROM tooling_payload WHERE receipt_id = %s", receipt.id)
     elif payload:
         sql.update(Payload, payload, receipt_id=receipt.id)
+    if state == State.FAILED or (state in receipt_states.NOT_RUN and not receipt.in_doubt):
+        counters.give_back(receipt.id)
     changes |= answer_tracking.after_transition(receipt, state)
     if ends and receipt.parent:  # Its script can go on.
         sql.execute("UPDATE tooling_receipt SET due_at = %s WHERE id = %s AND state = 'running'", now, receipt.parent)

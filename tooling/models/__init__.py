@@ -20,10 +20,11 @@ from tooling.models.conversations import AnnouncedCall, Conversation, PrunedConv
 from tooling.models.dynamic import DynamicChange
 from tooling.models.feed import LogExport
 from tooling.models.installation import Installation, Pause, Process
-from tooling.models.ledger import Event, LargeResult, Payload, RateUse, Receipt
+from tooling.models.ledger import BudgetTotal, BudgetUse, Event, LargeResult, Payload, RateUse, Receipt
 from tooling.models.mailbox import Letter
 from tooling.models.metrics import Tally
 from tooling.models.notifications import Delivery, NoticeCursor
+from tooling.models.provenance import SessionLabel, ValueSource
 from tooling.models.registry import Flip, Manifest, Tool, Verdict
 from tooling.models.rollups import Rollup, RollupMark
 from tooling.models.seals import Seal, SpentKey
@@ -34,6 +35,8 @@ __all__ = [
     "ENTRIES",
     "Agent",
     "AnnouncedCall",
+    "BudgetTotal",
+    "BudgetUse",
     "Catalog",
     "Check",
     "ClientRegistration",
@@ -71,6 +74,7 @@ __all__ = [
     "Seal",
     "Secret",
     "Session",
+    "SessionLabel",
     "SignIn",
     "SpentKey",
     "Tally",
@@ -78,5 +82,6 @@ __all__ = [
     "ToolSetting",
     "ToolState",
     "Upstream",
+    "ValueSource",
     "Verdict",
 ]

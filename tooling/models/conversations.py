@@ -3,6 +3,7 @@
 from django.db import models
 from django.utils import timezone
 
+from tooling.models.fields import JsonText
 from tooling.models.sessions import Session
 
 
@@ -36,3 +37,4 @@ class PrunedConversation(models.Model):
     key = models.TextField(primary_key=True)
     project = models.TextField()
     end_cause = models.TextField()  # of its session
+    labels = JsonText(default=dict)  # by label, the tool or upstream that brought it

@@ -59,6 +59,8 @@ class Receipt(models.Model):
     rule_version = models.PositiveIntegerField(default=0)
     # See `core/approval_record.py`.
     approval = JsonText(null=True)
+    provenance = JsonText(null=True)  # of a call to a tool with `targets`; see `provenance/origins.py`
+    masked = JsonText(null=True)  # how many values were masked in what the agent received, by kind
     approver = models.TextField(null=True)  # the last person to approve or deny it; see `last_approver`
     result = JsonText(null=True)  # redacted; a large one is a LargeResult
     result_digest = models.TextField(default="")
@@ -210,7 +212,7 @@ class Event(models.Model):
 
 
 class RateUse(models.Model):
-    """The last calls that a rule's rate let through for one agent, numbered in order."""
+    """The last calls that a rule's rate let through for one counter, numbered in order."""
 
     key = models.TextField()
     number = models.BigIntegerField()
@@ -218,3 +220,26 @@ class RateUse(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["key", "number"], name="rate_use_once")]
+
+
+class BudgetUse(models.Model):
+    """What one call has taken from one counter of a budget, in millionths."""
+
+    key = models.TextField()
+    receipt_id = models.TextField()
+    amount = models.BigIntegerField()
+    at = models.FloatField()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["key", "at"], name="budget_use_by_time"),
+            models.Index(fields=["receipt_id"], name="budget_use_by_receipt"),
+        ]
+
+
+class BudgetTotal(models.Model):
+    """The sum of a counter's stored uses, so that a call need not add them up."""
+
+    key = models.TextField(primary_key=True)
+    spent = models.TextField()  # an integer, which may pass 64 bits
+    at = models.FloatField()  # when it last changed

@@ -96,6 +96,11 @@ class Session(models.Model):
         return "key_revoked" if self.credential.revoked_at else "key_expired"
 
     @property
+    def root_id(self) -> str:
+        """Its topmost ancestor, or itself."""
+        return str(self.ancestors[0]) if self.ancestors else self.id
+
+    @property
     def is_withdrawn(self) -> bool:
         """Whether it was ended in a way that stops its waiting calls too."""
         return self.end_cause in (EndCause.AGENT, EndCause.OPERATOR)

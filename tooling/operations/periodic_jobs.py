@@ -16,8 +16,9 @@ from tooling.builtins import dynamic_versions, workspace_storage
 from tooling.calls import dispatch, execution, recovery
 from tooling.config import snapshot_store
 from tooling.hooks import mcp_calls, reports
-from tooling.ledger import sealing
+from tooling.ledger import counters, sealing
 from tooling.operations import metrics_store, retention, rollups
+from tooling.provenance import sources
 from tooling.runtime import concurrency, db_watchdog, leases, sql, task_queue, waiters
 from tooling.runtime.scheduler import Job, LoopJob, MaintenanceJob
 from tooling.upstreams import connections, forwarding, health
@@ -62,6 +63,8 @@ def jobs() -> list[Job]:
         MaintenanceJob(60, workspace_storage.remove_ended, at_start=False),
         MaintenanceJob(60, dynamic_versions.remove_expired, at_start=False),
         MaintenanceJob(60, mcp_calls.forget_old, at_start=False),
+        MaintenanceJob(60, sources.drop_old, at_start=False),
+        MaintenanceJob(60, counters.drop_idle, at_start=False),
         MaintenanceJob(60, sign_ins.prune, at_start=False),
         MaintenanceJob(60, oauth_clients.prune, at_start=False),
         MaintenanceJob(60, metrics_store.forget_idle, at_start=False),

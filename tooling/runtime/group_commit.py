@@ -7,14 +7,14 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from django import db
 from django.db import transaction
 
 from tooling.core.errors import Unavailable
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, locks
 from tooling.runtime.db_watchdog import Watchdog, watchdog
 from tooling.telemetry import metrics
 
@@ -33,6 +33,7 @@ class CommitOutcomeUnknown(Unavailable):
 class _Write(NamedTuple):
     run: Callable[[], Any]
     done: asyncio.Future[Any]
+    locks: Collection[str]
 
 
 class GroupCommitWriter:
@@ -53,13 +54,17 @@ class GroupCommitWriter:
         The function may be run more than once, so it must not change any object in memory. If it is run again after a
         commit whose acknowledgement was lost, it will find its own writes.
         """
+        return await self.commit_locked((), functools.partial(function, *args, **kwargs))
+
+    async def commit_locked(self, names: Collection[str], function: Callable[[], T]) -> T:
+        """Like `commit`, under these named locks. A batch takes all its locks first, since it could else deadlock."""
         if self._watchdog.db_unavailable:
             raise Unavailable(UNWRITABLE)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, daemon=True, name="ledger")
             self._thread.start()
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.put(_Write(functools.partial(function, *args, **kwargs), done))
+        self._waiting.put(_Write(function, done, names))
         return await done
 
     async def commit_with_retry(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -109,6 +114,7 @@ class GroupCommitWriter:
         results = None
         try:
             with transaction.atomic():
+                locks.take({name for write in batch for name in write.locks})
                 results = [write.run() for write in batch]
         except db.Error:
             if results is not None:  # Every write ran, so it was the COMMIT that failed, or only its acknowledgement.
@@ -147,4 +153,5 @@ def _deliver(batch: list[_Write], outcomes: list[Any]) -> None:
 # This process's writer.
 writer = GroupCommitWriter(watchdog)
 commit = writer.commit
+commit_locked = writer.commit_locked
 commit_with_retry = writer.commit_with_retry

@@ -10,10 +10,12 @@ from tooling.core import keywords, visibility
 from tooling.core.catalog import Catalog, CatalogEntry
 from tooling.core.errors import RequestError
 from tooling.core.jsontext import Json
+from tooling.core.provenance import trust
 from tooling.core.reasons import Reason, because
 from tooling.core.search import Document, Index
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Session
+from tooling.provenance import sources
 from tooling.runtime.cache import Cache
 from tooling.sessions import catalogs, lifecycle
 
@@ -24,7 +26,11 @@ _by_catalog: Cache[tuple[Index, list[str]]] = Cache("catalog_search", 30_000, la
 
 
 def read_messages(session: Session, messages: Sequence[Any]) -> Json:
-    """Activate the groups whose keywords occur in these messages, which are not stored."""
+    """Activate the groups whose keywords occur in these messages, and let the user's words vouch for values.
+
+    The text is not stored.
+    """
+    sources.add_user_words(session, list(trust.user_texts(messages)))
     snapshot = snapshot_store.get_fresh()
     hits = keywords.matches({g: snapshot.group(g).keywords for g in catalogs.load(session.catalog_id).groups}, messages)
     reasons = {group: because("keyword", group=group, keyword=keyword) for group, keyword in hits.items()}

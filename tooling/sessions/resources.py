@@ -18,6 +18,7 @@ from tooling.core.people import PersonFacts
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.ledger import events
 from tooling.models import Session
+from tooling.provenance import labels
 from tooling.runtime import concurrency, group_commit, secret_values
 from tooling.runtime.cache import Cache
 from tooling.sessions import catalogs
@@ -222,6 +223,7 @@ async def read(session: Session, uri: str) -> ForwardedRequest:
     """Permit and record a resource read, and return the request to send."""
     access = await _access(session, "resources")
     upstream = await _route_and_record(access, uri, "resource.read")
+    await labels.gain(session, access.snapshot.upstreams[upstream].labels, upstream)
     return ForwardedRequest(
         upstream, session.id, "resources/read", {"uri": uri}, access.snapshot.upstreams[upstream].deadline
     )
@@ -236,6 +238,7 @@ async def get_prompt(session: Session, name: str, arguments: dict[str, str]) -> 
         await _record(access, "prompt.refused", {"prompt": name, "error": refusal.code})
         raise
     await _record(access, "prompt.read", {"upstream": upstream, "prompt": name, "arguments": arguments})
+    await labels.gain(session, access.snapshot.upstreams[upstream].labels, upstream)
     params = {"name": own, "arguments": arguments}
     return ForwardedRequest(upstream, session.id, "prompts/get", params, access.snapshot.upstreams[upstream].deadline)
 

@@ -113,6 +113,9 @@ connection_changes = Counter(
 )
 hooks = Counter("toolcrib_hooks_total", "Coding agents' hooks that were answered.", ("client", "event", "answer"))
 masked_values = Counter("toolcrib_masked_values_total", "Values masked in the results and errors of calls.", ("kind",))
+session_labels = Counter("toolcrib_session_labels_total", "Labels that sessions have gained.", ("label",))
+traced_calls = Counter("toolcrib_traced_calls_total", "Calls to tools with targets.", ("tool", "traced"), 1000)
+over_budget = Counter("toolcrib_over_budget_total", "Calls that passed a budget.", ("rule", "outcome"), 500)
 refreshes = Counter("toolcrib_refreshes_total", "Refreshes that changed a session's catalog.", ("cause",))
 
 upstream_time = Histogram(

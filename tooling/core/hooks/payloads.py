@@ -167,9 +167,9 @@ def _has_failed(payload: Json) -> bool:
 
 
 def _prompt(payload: Json) -> str:
-    """Return the prompt's text. opencode marks the parts that it added itself, such as a file's content."""
+    """Return the prompt's text. opencode and Gemini CLI mark what they added themselves, such as a file."""
     parts = payload.get("parts")
     if not isinstance(parts, list):
-        return _text(payload, "prompt")
+        return _text(payload, "prompt").partition("--- Content from referenced files ---")[0]
     written = (part for part in parts if isinstance(part, dict) and not part.get("synthetic"))
     return "\n".join(_text(part, "text") for part in written if part.get("type") == "text")

@@ -17,6 +17,8 @@ from tooling.core.providers.schemas import declaration
 _MEDIA = ("image/png", "image/jpeg", "image/webp", PDF)
 _SCHEMA = "parametersJsonSchema"
 
+FILE_NOTE_END = ", and not from the user:"
+
 
 def export(tools: Sequence[Json]) -> list[Json]:
     declared = [declaration(tool, _SCHEMA) for tool in tools]
@@ -62,7 +64,7 @@ def reply(answers: Sequence[tuple[ToolUse, Json]]) -> list[Json]:
             if isinstance(piece, Media):
                 count += 1
                 found[position] = f"[File {count}, of type {piece.mime_type}, is in the next message.]"
-                files.append({"text": f"File {count} is output of the tool {use.name}, and not from the user:"})
+                files.append({"text": f"File {count} is output of the tool {use.name}{FILE_NOTE_END}"})
                 files.append({"inlineData": {"mimeType": piece.mime_type, "data": piece.data}})
         response: Json = {"id": use.id} if use.id else {}
         response |= {"name": use.name, "response": {"error" if result.get("isError") else "output": text_of(found)}}

@@ -80,11 +80,11 @@ class Redactor:
     def value(self, value: Any, paths: Sequence[str] = (), hidden: Sequence[str] = ()) -> Any:
         """Return a copy that is masked by known secrets, key names, `paths` and the further values in `hidden`."""
         forms = self._forms_with(hidden) if hidden else self._forms
-        return _Walk(_present(forms, value)).copy(value, _paths(tuple(paths)))
+        return _Walk(_present(forms, value)).copy(value, normalised_paths(tuple(paths)))
 
     def result(self, result: Json, paths: Sequence[str] = (), hidden: Iterable[str] = ()) -> Json:
         """Return a masked MCP tool result. `hidden` holds further values to mask, since tools echo their arguments."""
-        routes = _paths(tuple(paths))
+        routes = normalised_paths(tuple(paths))
         masked_values = set(hidden)
         walk = self._walk(result, masked_values)
         if walk:
@@ -112,7 +112,7 @@ class Redactor:
 def masked_in(result: Json, paths: Sequence[str]) -> set[str]:
     """Return, as text, the strings and numbers that key names and paths mask in a tool result."""
     walk = _Walk(())
-    walk.result(result, _paths(tuple(paths)))
+    walk.result(result, normalised_paths(tuple(paths)))
     return set(leaves(walk.removed))
 
 
@@ -138,7 +138,9 @@ class _Walk:
             if depth >= _DEEPEST:
                 return MASK
             if paths:
-                return [self.copy(item, [*paths, *_below(paths, str(n))], depth + 1) for n, item in enumerate(value)]
+                return [
+                    self.copy(item, [*paths, *paths_below(paths, str(n))], depth + 1) for n, item in enumerate(value)
+                ]
             return [self.copy(item, paths, depth + 1) for item in value]
         if self.forms and type(value) in (int, float) and any(form in str(value) for form in self.forms):
             return MASK
@@ -172,7 +174,7 @@ class _Walk:
             if secret_name(name) and _is_sensitive(item):
                 item = self._remove(item)
             else:
-                item = self.copy(item, _below(paths, name) if paths else paths, depth)
+                item = self.copy(item, paths_below(paths, name) if paths else paths, depth)
             shown = _replace(name, self.forms) if self.forms else name
             if shown != name:
                 key = shown
@@ -291,7 +293,7 @@ def _present(forms: Sequence[str], value: Any) -> Sequence[str]:
 
 
 @lru_cache(maxsize=1024)
-def _paths(paths: tuple[str, ...]) -> tuple[str, ...]:
+def normalised_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
     """Normalise paths to steps that each end in a dot.
 
     A leading `args.` may be a prefix or an argument's name, so both readings are returned.
@@ -301,6 +303,6 @@ def _paths(paths: tuple[str, ...]) -> tuple[str, ...]:
     return tuple({f"{reading}." for path in rooted for reading in (path, path.removeprefix("args."))})
 
 
-def _below(paths: Sequence[str], step: str) -> list[str]:
+def paths_below(paths: Sequence[str], step: str) -> list[str]:
     """Return the remainders of the paths that continue through this key or index."""
     return list({path[len(start) :] for path in paths for start in (f"{step}.", "*.") if path.startswith(start)})

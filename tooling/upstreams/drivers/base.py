@@ -15,6 +15,7 @@ from tooling.core.jsontext import Json
 from tooling.core.python_tools import Pending
 from tooling.core.snapshot import ConfigSnapshot, Manifest, Offer
 from tooling.models import Receipt
+from tooling.provenance.origins import Trace
 from tooling.upstreams.client_info import ClientInfo
 from tooling.upstreams.mcp import Route
 
@@ -35,6 +36,8 @@ class Attempt:
     mask_counts: dict[str, int] | None = None  # what was masked in its result or error, by kind
     authorized_at: float = 0.0  # the monotonic time at which `snapshot` last allowed the call
     lease_epoch: int = 0  # of this process, when it claimed the receipt
+    trace: Trace | None = None  # where its values came from, if its tool has targets
+    over_budget: frozenset[str] = frozenset()  # the rules whose budgets it is known to pass
     masks: frozenset[str] = frozenset()  # the kinds of value that its rules mask, as last authorized
 
     @property

@@ -1,0 +1,145 @@
+"""Count calls against rules' rates and budgets. The transaction must hold the lock of each counter that it uses."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from django.db import transaction
+from django.db.models import FloatField, Sum
+from django.db.models.functions import Cast
+
+from tooling.core import budgets
+from tooling.core.authorization import Refusal
+from tooling.core.budgets import Charge
+from tooling.core.config_schema import PERIODS
+from tooling.core.rules import Rule
+from tooling.models import BudgetTotal, BudgetUse, RateUse, Receipt, Session
+from tooling.runtime import locks, sql
+
+GIVEN_BACK = 0.0  # A use at this time is outside every window, so the next count subtracts it.
+
+
+class Overrun(NamedTuple):
+    """A budget that a call would pass."""
+
+    rule: Rule
+    left: int
+
+    @property
+    def refusal(self) -> Refusal:
+        left = budgets.in_words(self.left)
+        message = (
+            f"The rule {self.rule.name} allows {self.rule.spec.budget}. This call needs more than the {left} left."
+        )
+        message = f"{message} {self.rule.spec.description}".strip()
+        return Refusal("over_budget", message, self.rule, {"left": self.left / budgets.UNIT})
+
+
+class Balance(NamedTuple):
+    """Where one counter of a budget stands."""
+
+    counter: str
+    spent: int  # held calls included
+    limit: int
+
+    @property
+    def left(self) -> int:
+        return max(self.limit - self.spent, 0)
+
+
+def name_of(rule: Rule, receipt: Receipt, session: Session) -> str:
+    key_id = receipt.key_id or session.credential_id
+    return budgets.counter(rule, receipt.agent, receipt.person or "", key_id, session.root_id)
+
+
+def names_of(rates: Iterable[Rule], charges: Iterable[Charge], receipt: Receipt, session: Session) -> set[str]:
+    """Return the counters that a call uses, which are the names of its locks."""
+    return {name_of(rule, receipt, session) for rule in (*rates, *(charge.rule for charge in charges))}
+
+
+def count_rates(rules: Sequence[Rule], receipt: Receipt, session: Session) -> Refusal | None:
+    """Count one call in each rule's sliding window, or in none if a window is full."""
+    now = time.time()
+    uses = []
+    for rule in rules:
+        key = name_of(rule, receipt, session)
+        count, seconds = rule.rate
+        number = (sql.rows("SELECT MAX(number) FROM tooling_rateuse WHERE key = %s", key)[0][0] or 0) + 1
+        for (at,) in sql.rows("SELECT at FROM tooling_rateuse WHERE key = %s AND number = %s", key, number - count):
+            if at + seconds > now:
+                wait = math.ceil(at + seconds - now)
+                message = f"The rule {rule.name} allows {rule.spec.rate}. Retry in {wait} seconds."
+                return Refusal("rate_limited", message, rule, {"retry_after": wait})
+        uses.append((key, number, count))
+    for key, number, count in uses:
+        sql.insert(RateUse, {"key": key, "number": number, "at": now})
+        sql.execute("DELETE FROM tooling_rateuse WHERE key = %s AND number <= %s", key, number - count)
+    return None
+
+
+class BudgetCount:
+    """One call's count against its budgets: look at `overruns`, and then `take` the amounts if the call is admitted."""
+
+    def __init__(self, charges: Sequence[Charge], receipt: Receipt, session: Session) -> None:
+        self._receipt_id = receipt.id
+        self._takings: list[tuple[str, int, int]] = []
+        self.overruns: list[Overrun] = []
+        for rule, amount in charges:
+            key = name_of(rule, receipt, session)
+            limit, seconds = budgets.limit(rule)
+            spent = _spent(key, seconds)
+            self._takings.append((key, spent, amount or 0))
+            if amount and spent + amount > limit:
+                self.overruns.append(Overrun(rule, max(limit - spent, 0)))
+
+    def take(self) -> None:
+        for key, spent, amount in self._takings:
+            sql.insert(BudgetUse, {"key": key, "receipt_id": self._receipt_id, "amount": amount, "at": time.time()})
+            _store_total(key, spent + amount)
+
+
+def _spent(key: str, seconds: int) -> int:
+    """Drop the uses that have left the window or were given back, and return the sum of the rest."""
+    stored = sql.direct("SELECT spent FROM tooling_budgettotal WHERE key = %s", key).fetchall()
+    statement = "DELETE FROM tooling_budgetuse WHERE key = %s AND at <= %s RETURNING amount"
+    dropped = sum(amount for (amount,) in sql.direct(statement, key, time.time() - seconds).fetchall())
+    spent = (int(stored[0][0]) if stored else 0) - dropped
+    if dropped:
+        _store_total(key, spent)
+    return int(spent)
+
+
+def _store_total(key: str, spent: int) -> None:
+    sql.execute(
+        "INSERT INTO tooling_budgettotal (key, spent, at) VALUES (%s, %s, %s)"
+        " ON CONFLICT (key) DO UPDATE SET spent = excluded.spent, at = excluded.at",
+        *(key, str(spent), time.time()),
+    )
+
+
+def give_back(receipt_id: str) -> None:
+    """Return a call's amounts to their budgets. This needs no lock."""
+    sql.execute("UPDATE tooling_budgetuse SET at = %s WHERE receipt_id = %s", GIVEN_BACK, receipt_id)
+
+
+def balances(rule: Rule, counter: str | None = None, most: int = 50) -> list[Balance]:
+    """Return where a rule's budget stands for those who have used the most of it, or for one counter."""
+    limit, seconds = budgets.limit(rule)
+    uses = BudgetUse.objects.filter(at__gt=time.time() - seconds)
+    uses = uses.filter(key=counter) if counter else uses.filter(key__startswith=f"{rule.name}/")
+    # As floats, since a sum of integers could pass 64 bits.
+    sums = uses.values_list("key").annotate(spent=Sum(Cast("amount", FloatField()))).order_by("-spent")[:most]
+    found = [Balance(key, round(spent), limit) for key, spent in sums]
+    return found or ([Balance(counter, 0, limit)] if counter else [])
+
+
+def drop_idle() -> None:
+    """Delete the counters that nothing has used within the longest window, such as those of ended sessions."""
+    cut_off = time.time() - max(PERIODS.values()) - 3600
+    RateUse.objects.filter(pk__in=RateUse.objects.filter(at__lt=cut_off).values("pk")[:2000]).delete()
+    for key in BudgetTotal.objects.filter(at__lt=cut_off).values_list("key", flat=True)[:500]:
+        with transaction.atomic():
+            locks.take([key])
+            if BudgetTotal.objects.filter(key=key, at__lt=cut_off).delete()[0]:
+                BudgetUse.objects.filter(key=key).delete()
