@@ -99,12 +99,13 @@ class _Builder:
             return original
         if not isinstance(original, dict | list):
             return self._stand_in(original, masked, path, "string" if isinstance(original, str) else "number")
-        if type(masked) is not type(original) or len(masked) != len(original):
+        if not isinstance(masked, dict | list) or len(masked) != len(original):
             raise CannotFit
         if isinstance(original, list):
             items = (self._part(*pair, (*path, "*")) for pair in zip(original, masked, strict=True))
             return [item for item in items if item is not _LEFT_OUT]
-        built = {}
+        assert isinstance(masked, dict)
+        built: dict[str, Any] = {}
         for (key, item), (masked_key, masked_item) in zip(original.items(), masked.items(), strict=True):
             item = self._part(item, masked_item, (*path, key if key == masked_key else "*"))
             shown = key if key == masked_key else self._stand_in(key, masked_key, path, "key")

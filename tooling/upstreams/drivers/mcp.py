@@ -52,8 +52,8 @@ class McpDriver(Driver):
                 case {"data": {"requiredCapabilities": {"roots": _}}} if not takes_roots:
                     message = "The upstream needs roots, and its configuration lacks `roots = true`."
                     raise UpstreamError(message) from None
-                case {"code": code} as rpc if code in FOR_THE_CLIENT:
-                    mailbox.publish(receipt.id, {"error": channel.mask(rpc)})
+                case {"code": code} if code in FOR_THE_CLIENT:
+                    mailbox.publish(receipt.id, {"error": channel.mask(error.rpc or {})})
             raise
 
     async def cancel(self, receipt: Receipt, handle: Any) -> None:
