@@ -42,8 +42,9 @@ class ReceiptOut:
     upstream: str | None
     arguments: Annotated[Json, Field(description="Redacted.")]
     result: Annotated[
-        Json | None, Field(description="An MCP tool result: unredacted for its session, redacted for people.")
+        Json | None, Field(description="An MCP tool result: masked for its session, also redacted for people.")
     ]
+    masked: Annotated[dict[str, int] | None, Field(description="How many values were masked in its answer, by kind.")]
     error: ErrorOut | None
     session: str
     revision: int
@@ -90,6 +91,7 @@ def receipt_document(receipt: Receipt) -> Json:
         upstream=receipt.upstream or None,
         arguments=receipt.arguments,
         result=receipt.result,
+        masked=receipt.masked,
         error=ErrorOut(receipt.error_code, receipt.error_message) if has_error else None,
         session=receipt.session_id,
         revision=receipt.revision,

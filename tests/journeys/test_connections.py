@@ -354,7 +354,11 @@ def test_a_handshake_client_gets_a_url_elicitation(world):
 def test_a_modern_client_gets_a_url_elicitation_and_its_retry_runs_the_call(world):
     alice = world.person()
     client = RawMcpClient(world.server, alice.key, "modern", OPENS_LINKS)
-    call = {"name": "hub_headers", "_meta": {"claudecode/toolUseId": "toolu_0123456789abcdef"}}
+    call = {
+        "name": "hub_headers",
+        "arguments": {"backwards": True},
+        "_meta": {"claudecode/toolUseId": "toolu_0123456789abcdef"},
+    }
     asked = client.result("tools/call", **call)
     ((key, question),) = asked["inputRequests"].items()
 

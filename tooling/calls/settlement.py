@@ -41,6 +41,7 @@ async def settle(attempt: Attempt, executed: Executed) -> None:
         await _park(attempt, outcome, upstream_ms)
     else:
         state, changes = await _next_state(attempt, outcome)
+        changes |= result_processing.masked_changes(attempt)
         await _commit(receipt, state, changes | {"upstream_ms": upstream_ms}, sent=not isinstance(outcome, NotSent))
         if receipt.parked and isinstance(outcome, AttemptError) and outcome.code != "tool_error":
             await drivers.for_manifest(attempt.manifest).cancel(receipt, attempt.handle)

@@ -68,8 +68,21 @@ async def _outcome_changes(receipt: Receipt, conversation: Conversation, hook: H
     if spec and spec.keep_results and manifest and hook.result is not None:
         text = hook.result if isinstance(hook.result, str) else jsontext.dumps(hook.result)
         attempt = Attempt(receipt, manifest, arguments.call_of(hook, conversation.project).arguments, snapshot)
+        attempt.masks = await _masks(attempt)
         changes["stored"] = await result_processing.process_result(attempt, text_result(text, error=hook.has_failed))
+        changes |= result_processing.masked_changes(attempt)
     return changes
+
+
+async def _masks(attempt: Attempt) -> frozenset[str]:
+    """Return the kinds to mask in a reported result. If the call would now be refused, no condition narrows them."""
+    tool = attempt.snapshot.tools.get(attempt.receipt.tool_key)
+    rules = attempt.snapshot.rules_for(attempt.receipt.agent, tool) if tool else ()
+    kinds: frozenset[str] = frozenset(kind for rule in rules for kind in rule.spec.mask)
+    if not kinds:
+        return kinds
+    decision = await authorization.decide(attempt)
+    return kinds if decision.refusal else decision.masks
 
 
 async def record_prompt(conversation: Conversation, hook: Hook, spec: UpstreamSpec | None) -> None:
