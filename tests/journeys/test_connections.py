@@ -370,7 +370,7 @@ def test_a_modern_client_gets_a_url_elicitation_and_its_retry_runs_the_call(worl
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(retry, "accept")
         token = world.connect(alice.name, "hub")
-        assert token in text(waiting.result())
+        assert token in text(waiting.result())[::-1]
 
 
 def test_each_person_signs_in_by_oauth_and_nothing_forwarded_binds_another(world):

@@ -28,7 +28,12 @@ def says(words, **fields):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("masking")
-    tools = [tool("get"), tool("open"), tool("typed", {"type": "integer"}), tool("fixed", {"pattern": "^41+$"})]
+    tools = [
+        tool("get"),
+        tool("open"),
+        tool("typed", {"type": "integer"}),
+        tool("fixed", {"type": "string", "pattern": "^41+$"}),
+    ]
     results = {
         "initialize": {"capabilities": {"tools": {}, "resources": {}, "prompts": {}}},
         "resources/read": {"contents": [{"uri": "a:b", "text": BOTH}]},
