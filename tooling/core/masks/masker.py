@@ -25,6 +25,7 @@ _PROTOCOL_FIELDS = frozenset(
 _FREE_FIELDS = frozenset(("structuredContent", "data", "_meta", "input", "metadata"))
 _DEEPEST = 64
 _BASE64 = re.compile(rb"[A-Za-z0-9+/]{160}")
+_MASKED_STRING_END = re.compile(rb'\[(?:masked:|redacted)(?:[^"\\]++|\\.)*+"(:?)')  # A colon follows a key.
 _SEPARATORS = b" -.()\xc2\xa0"
 
 
@@ -66,7 +67,10 @@ class Masker:
             return self.text(value)
         try:
             masked = self._bytes(jsontext.encode([value])) if self else None
-            return value if masked is None else json.loads(masked, object_pairs_hook=_with_distinct_keys)[0]
+            if masked is None:
+                return value
+            has_masked_keys = any(_MASKED_STRING_END.findall(masked))
+            return json.loads(masked, object_pairs_hook=_with_distinct_keys if has_masked_keys else None)[0]
         except (ValueError, RecursionError):  # It nests too deeply, or a secret spans several of its parts.
             return MASK
 
@@ -150,10 +154,7 @@ def _is_inside_base64(text: bytes, start: int, end: int) -> bool:
 
 def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> Json:
     """Build an object, numbering the keys that masking made equal."""
-    built = dict(pairs)
-    if len(built) == len(pairs):
-        return built
-    built = {}
+    built: Json = {}
     for key, item in pairs:
         while key in built:
             key = f"{key} {len(built) + 1}"
