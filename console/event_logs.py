@@ -28,7 +28,7 @@ _ATTRIBUTES = (
     "cursor", "kind", "actor", "subject", "session", "receipt", "agent", "tool", "upstream", "effect", "state", "error",
     "rule", "key", "key_label", "user", "person", "approvers", "reconciler",
 )  # fmt: skip
-_WARNINGS = ("call.unknown", "tool.quarantined", "config.refused", "user.locked_out")
+_WARNINGS = ("call.unknown", "tool.quarantined", "instructions.quarantined", "config.refused", "user.locked_out")
 
 
 # The SDK is imported where it is used, so that an installation that exports no logs does not pay for it.

@@ -38,6 +38,7 @@ class UpstreamOut:
     tools: int
     quarantined: int
     rejected: int
+    instructions_change: Annotated[str | None, Field(description="quarantined or rejected, if its instructions are.")]
     entry: entries.StoredEntryOut | None
 
 
@@ -69,7 +70,7 @@ class UpstreamDetailOut(UpstreamOut):
     settings: UpstreamSettingsOut
     agents: list[str]
     stateful: bool
-    instructions: str
+    instructions: Annotated[str, Field(description="The accepted ones, which agents get.")]
     stderr: str
 
 
@@ -106,6 +107,8 @@ def _describer(snapshot: ConfigSnapshot) -> Callable[[str], UpstreamOut]:
     synced = dict(models.Upstream.objects.values_list("name", "synced_at"))
     errors = dict(models.Verdict.objects.exclude(last_error="").values_list("name", "last_error"))
     stored = entries.stored("upstreams")
+    changes = dict.fromkeys(snapshot.quarantined_instructions, "quarantined")
+    changes |= dict.fromkeys(snapshot.rejected_instructions, "rejected")
     return lambda name: UpstreamOut(
         name=name,
         state=states.of_upstream(snapshot, name)[0].lower().replace("-", "_").replace(" ", "_"),
@@ -115,6 +118,7 @@ def _describer(snapshot: ConfigSnapshot) -> Callable[[str], UpstreamOut]:
         tools=len(tools[name]),
         quarantined=sum(tool.quarantined for tool in tools[name]),
         rejected=sum(bool(tool.rejected_by) for tool in tools[name]),
+        instructions_change=changes.get(name),
         entry=stored.get(name),
     )
 

@@ -165,6 +165,9 @@ async def _upstreams(snapshot: ConfigSnapshot, *, served: bool) -> list[tuple[st
             said = "reached it at its last sync." if verdict.ok else f"could not: {verdict.detail}"
             remedy = f"{finding.remedy or 'Sync it in the console.'} The server's environment may differ from this one."
             finding = Finding(Level.FAULT, f"{finding.text} The running server {said}", remedy)
+        if finding.level == Level.OK and name in snapshot.quarantined_instructions:
+            remedy = f"Review them in the console: {entry_url('upstreams', name)}"
+            finding = Finding(Level.NOTE, f"{finding.text} Its new instructions wait in quarantine.", remedy)
         return f"upstream {name}", finding
 
     try:

@@ -32,6 +32,9 @@ SENTENCES = {
     "tool.quarantined": "{subject} {verb}, and was quarantined.",
     "tool.accepted": "{who} accepted the new definition of {subject}.",
     "tool.rejected": "{who} rejected the new definition of {subject}.",
+    "instructions.quarantined": "{subject} {verb} instructions, which were quarantined.",
+    "instructions.accepted": "{who} accepted the new instructions of {subject}.",
+    "instructions.rejected": "{who} rejected the new instructions of {subject}.",
     "call.approved": "{who} approved {call}.",
     "call.voted": "{who} voted to approve {call}, which needed more votes.",
     "call.edited": "{who} edited the arguments of {call}.",
@@ -86,7 +89,8 @@ SENTENCES = {
     "user.password": "{who} set the password of {subject}.",
 }
 _TONES = {"call.denied": "bad", "call.unknown": "doubt", "pause.set": "wait", "tool.quarantined": "wait"}
-_TONES |= dict.fromkeys(("call.approved", "pause.lifted", "tool.accepted"), "good")
+_TONES |= dict.fromkeys(("call.approved", "pause.lifted", "tool.accepted", "instructions.accepted"), "good")
+_TONES["instructions.quarantined"] = "wait"
 
 
 def _has_page(kind: str, name: str) -> bool:
@@ -195,6 +199,7 @@ class EventSummary:
             "config.undone": one_line(_authors(data)) if self.event.kind == "config.undone" else "",
             "check.flipped": "began to pass" if data.get("ok") else "began to fail",
             "tool.quarantined": "appeared" if data.get("new") else "changed upstream",
+            "instructions.quarantined": "began to give" if data.get("new") else "changed its",
             "call.reconciled": "was applied" if data.get("applied") else "was not applied",
             "session.revised": revised,
             "session.unchanged": "refreshed" if refreshed == "refreshed" else "activated a group in",

@@ -28,7 +28,7 @@ ROWS = 30
 EVENTS = {
     "held": "A call waits for approval",
     "unknown": "An outcome is unknown",
-    "quarantine": "A tool is quarantined",
+    "quarantine": "A tool or instructions are quarantined",
     "flip": "A check flips",
 }
 

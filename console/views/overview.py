@@ -67,10 +67,16 @@ def _attention_items(snapshot: ConfigSnapshot, person: Person) -> list[Attention
     quarantined_url = reverse("tools-list", query={"state": "quarantined"})
     failing = [name for name, verdict in snapshot.verdicts.items() if not verdict.ok]
     paused = [pause.target or pause.what for pause in snapshot.pauses]
+    instructing = sorted(snapshot.quarantined_instructions)
+    review_url = reverse("upstreams-changes", args=instructing) if len(instructing) == 1 else reverse("upstreams-list")
+    instructions = AttentionItem(
+        len(instructing), "Quarantined instructions", review_url, "wait", ", ".join(instructing[:5])
+    )
     return [
         AttentionItem(held, "Held for approval", reverse("inbox"), "wait", oldest=held_since),
         AttentionItem(unknown, "Unknown outcomes", reverse("reconcile"), "doubt", oldest=unknown_since),
         AttentionItem(len(quarantined), "Quarantined tools", quarantined_url, "wait", ", ".join(quarantined[:5])),
+        *([instructions] if instructing else []),
         AttentionItem(len(failing), "Failing checks", reverse("checks-list"), "bad", ", ".join(failing[:5])),
         AttentionItem(len(paused), "Pauses", reverse("pauses-list"), "wait", ", ".join(paused[:5])),
     ]

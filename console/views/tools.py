@@ -46,7 +46,9 @@ def index(request: PageRequest) -> HttpResponse:
     snapshot = snapshot_store.get_fresh()
     q, group, effect, state = (request.GET.get(name, "") for name in ("q", "group", "effect", "state"))
     found = tool_lookup.matching(snapshot, q=q, group=group, effect=effect, state=state)
-    with_quarantine = sorted({tool.upstream for tool in snapshot.tools.values() if tool.quarantined})
+    with_quarantine = sorted(
+        {tool.upstream for tool in snapshot.tools.values() if tool.quarantined} | snapshot.quarantined_instructions
+    )
     context = {
         "snapshot": snapshot,
         "effects": EFFECTS,

@@ -1,6 +1,7 @@
 """Upstreams: each one's state, its quarantined changes, the review of its tools, and signing in to it."""
 
 from collections import Counter
+from datetime import datetime
 from typing import Any
 
 from django.conf import settings
@@ -20,6 +21,7 @@ from tooling.config import changeset, quarantine, snapshot_store
 from tooling.core.errors import Conflict, Forbidden, NotFound
 from tooling.core.roles import Right
 from tooling.core.snapshot import ConfigSnapshot, PauseKind, Tool, upstream_check
+from tooling.models.config import InstructionsPin
 from tooling.upstreams import setup
 
 
@@ -41,12 +43,23 @@ def _verdict(name: str) -> models.Verdict | None:
     return models.Verdict.objects.filter(name=upstream_check(name)).first()
 
 
+def _instructions_context(row: InstructionsPin) -> dict[str, Any]:
+    """Return the context of `upstreams/instructions_change.html`: quarantined instructions beside the accepted ones."""
+    return {
+        "pin": row,
+        "digest": quarantine.review_digest(row),
+        "rejected_at": row.rejection and datetime.fromisoformat(row.rejection["at"]),
+        "note_length": quarantine.NOTE_CHARACTERS,
+    }
+
+
 @page(Right.READ)
 def index(request: PageRequest) -> HttpResponse:
     """List the upstreams, with their state and their numbers of tools."""
     snapshot = snapshot_store.get_fresh()
     sizes = Counter(tool.upstream for tool in snapshot.tools.values())
     quarantined = Counter(tool.upstream for tool in snapshot.tools.values() if tool.quarantined)
+    quarantined.update(snapshot.quarantined_instructions)
     synced = dict(models.Upstream.objects.values_list("name", "synced_at"))
     errors = dict(models.Verdict.objects.exclude(last_error="").values_list("name", "last_error"))
     rows = paging.by_number(request, list(snapshot.upstreams))
@@ -76,7 +89,8 @@ def show(request: PageRequest, name: str) -> HttpResponse:
         "verdict": _verdict(name),
         "offer": snapshot.offers.get(name),
         "quarantined": sum(tool.quarantined for tool in offered),
-        "rejected": sum(bool(tool.rejected_by) for tool in offered),
+        "instructions_wait": name in snapshot.quarantined_instructions,
+        "rejected": sum(bool(tool.rejected_by) for tool in offered) + (name in snapshot.rejected_instructions),
         "agents": [agent for agent, spec in snapshot.agents.items() if groups.intersection(spec.groups)],
     }
     return render(request, "upstreams/show.html", context)
@@ -92,29 +106,32 @@ def changes(request: PageRequest, name: str) -> HttpResponse:
     shows_rejected = request.GET.get("rejected") == "yes"
     rows = paging.by_number(request, rejected if shows_rejected else waiting, 25)
     quarantined = models.Tool.objects.filter(key__in=list(rows), quarantined__isnull=False).order_by("name")
+    pins = quarantine.changed_instructions().filter(upstream=name, rejection__isnull=not shows_rejected)
     context = _upstream_context(snapshot, name) | {
         "rows": rows,
-        "waiting": len(waiting),
-        "rejected": len(rejected),
+        "waiting": len(waiting) + (name in snapshot.quarantined_instructions),
+        "rejected": len(rejected) + (name in snapshot.rejected_instructions),
         "shows_rejected": shows_rejected,
-        "changes": [tools.quarantine_context(row) for row in quarantined],
+        "changes": [*map(_instructions_context, pins), *map(tools.quarantine_context, quarantined)],
     }
     return render(request, "upstreams/changes.html", context)
 
 
 @page(Right.ADMINISTER, "POST")
 def accept(request: PageRequest, name: str) -> HttpResponse:
-    """Accept the quarantined definitions that the page showed."""
+    """Accept the quarantined changes that the page showed."""
     count = quarantine.accept(name, request.POST.getlist("shown"), request.user.username)
     return config_edit.redirect_with_drift(request, f"Accepted {count} change{pluralize(count)}.", upstream=name)
 
 
 @page(Right.ADMINISTER, "POST")
 def reject(request: PageRequest, name: str) -> HttpResponse:
-    """Reject the quarantined definition that the page showed."""
+    """Reject the quarantined change that the page showed."""
     note = request.POST.get("note", "").strip()
-    tool = quarantine.reject(name, request.POST.get("shown", ""), request.user.username, note)
-    return redirect_back(request, f"Rejected the change of {tool.name}. The tool stays unusable.")
+    row = quarantine.reject(name, request.POST.get("shown", ""), request.user.username, note)
+    if isinstance(row, InstructionsPin):
+        return redirect_back(request, f"Rejected the new instructions of {name}. Agents do not get them.")
+    return redirect_back(request, f"Rejected the change of {row.name}. The tool stays unusable.")
 
 
 @page(Right.ADMINISTER, "GET", "POST")

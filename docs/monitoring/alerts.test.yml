@@ -272,7 +272,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: toolcrib, severity: warning}
             exp_annotations:
-              summary: "New or changed tools that wait for an admin: 3."
+              summary: "New or changed tools and instructions that wait for an admin: 3."
               runbook: docs/runbook.md#toolcribtoolsquarantined
 
   - name: ToolcribConfigFileRefused, until the file is corrected

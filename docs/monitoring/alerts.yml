@@ -129,7 +129,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "New or changed tools that wait for an admin: {{ $value }}."
+          summary: "New or changed tools and instructions that wait for an admin: {{ $value }}."
           runbook: docs/runbook.md#toolcribtoolsquarantined
 
       - alert: ToolcribConfigFileRefused

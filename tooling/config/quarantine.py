@@ -1,44 +1,68 @@
-"""Accept or reject the new and changed definitions that are in quarantine."""
+"""Accept or reject the new and changed definitions and instructions that are in quarantine."""
 
-from collections.abc import Iterable
-from typing import TypedDict
+from collections.abc import Iterable, Iterator
+from typing import TypedDict, cast
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from tooling import models
-from tooling.config import registry, snapshot_store
+from tooling.config import instruction_pins, registry, snapshot_store
 from tooling.core import jsontext
 from tooling.core.errors import Conflict, RequestError
 from tooling.ledger import events
+from tooling.models.config import InstructionsPin
 from tooling.runtime import secret_values
 
+Pinned = models.Tool | InstructionsPin
 NOTE_CHARACTERS = 500
 _STALE = "That change was accepted or rejected meanwhile, or the upstream changed again. Reload and review it again."
 
 
 class Rejection(TypedDict):
-    """An admin's rejection of a quarantined definition, as `models.Tool` stores it."""
+    """An admin's rejection of a quarantined change, as its row stores it."""
 
     by: str
     note: str
     at: str  # ISO 8601
 
 
-def review_digest(row: models.Tool) -> str:
-    """Hash what a reviewer is shown: the quarantined definition, and its rejection if it has one."""
+def changed_instructions() -> QuerySet[InstructionsPin]:
+    """Return the instructions that wait for an admin, or that one rejected."""
+    return InstructionsPin.objects.filter(offered=True, quarantined__isnull=False).order_by("upstream")
+
+
+def review_digest(row: Pinned) -> str:
+    """Hash what a reviewer is shown: the quarantined change, and its rejection if it has one."""
     return jsontext.digest([row.quarantined, row.rejection] if row.rejection else row.quarantined)
 
 
-def _reviewed(upstream: str, shown: Iterable[str], key: str | None) -> list[models.Tool]:
-    """Return the upstream's tools that have these review digests, or raise if any digest is out of date."""
-    rows = models.Tool.objects.filter(upstream=upstream, offered=True, quarantined__isnull=False).order_by("key")
-    if key is not None:
-        rows = rows.filter(key=key)
+def _changes(upstream: str, key: str | None = None) -> Iterator[Pinned]:
+    """Yield an upstream's changes or, with `key`, that tool's."""
+    tools = models.Tool.objects.filter(upstream=upstream, offered=True, quarantined__isnull=False).order_by("key")
+    if key is None:
+        yield from changed_instructions().filter(upstream=upstream)
+    yield from tools if key is None else tools.filter(key=key)
+
+
+def _reviewed(changes: Iterable[Pinned], shown: Iterable[str]) -> list[Pinned]:
+    """Return the changes that have these review digests, or raise if any digest is out of date."""
     digests = set(shown)
-    found = {digest: row for row in rows if (digest := review_digest(row)) in digests}
+    found = {digest: row for row in changes if (digest := review_digest(row)) in digests}
     if not digests or digests != found.keys():
         raise Conflict(_STALE)
     return list(found.values())
+
+
+def _record(verb: str, row: Pinned, actor: str, **more: str) -> None:
+    """Record an admin's decision on a change that is still in quarantine."""
+    data = {"offer": jsontext.digest(row.quarantined), **more}
+    if isinstance(row, InstructionsPin):
+        events.record(
+            f"instructions.{verb}", {"upstream": row.upstream, **data}, actor=actor, subject=f"upstreams.{row.upstream}"
+        )
+    else:
+        events.record(f"tool.{verb}", {"key": row.key, **data}, actor=actor, subject=f"tools.{row.full_name}")
 
 
 def accept(upstream: str, shown: Iterable[str], actor: str, *, key: str | None = None) -> int:
@@ -47,29 +71,43 @@ def accept(upstream: str, shown: Iterable[str], actor: str, *, key: str | None =
     With `key`, a digest must be that tool's.
     """
     with snapshot_store.config_transaction():
-        rows = _reviewed(upstream, shown, key)
+        rows = _reviewed(_changes(upstream, key), shown)
         for row in rows:
-            data = {"key": row.key, "offer": jsontext.digest(row.quarantined)}
-            row.accepted = row.quarantined
-            row.quarantined = None
-            row.rejection = None
-            row.save()
-            events.record("tool.accepted", data, actor=actor, subject=f"tools.{row.full_name}")
+            _record("accepted", row, actor)
+            if isinstance(row, InstructionsPin):
+                instruction_pins.accept(row)
+            else:
+                row.accepted, row.quarantined, row.rejection = row.quarantined, None, None
+                row.save()
         registry.rebuild(snapshot_store.load(), upstream)
     return len(rows)
 
 
-def reject(upstream: str, shown: str, actor: str, note: str, *, key: str | None = None) -> models.Tool:
-    """Reject the change with this review digest, and return its tool, which stays unusable."""
+def reject(upstream: str, shown: str, actor: str, note: str) -> Pinned:
+    """Reject whichever of the upstream's changes has this review digest, and return its row."""
+    return _reject(_changes(upstream), shown, actor, note)
+
+
+def reject_tool(tool: models.Tool, shown: str, actor: str, note: str) -> models.Tool:
+    """Reject a tool's change, if it has this review digest. The tool stays unusable."""
+    return cast(models.Tool, _reject(_changes(tool.upstream, tool.key), shown, actor, note))
+
+
+def reject_instructions(upstream: str, shown: str, actor: str, note: str) -> InstructionsPin:
+    """Reject an upstream's new instructions, if they have this review digest. Agents keep the accepted ones."""
+    return cast(InstructionsPin, _reject(changed_instructions().filter(upstream=upstream), shown, actor, note))
+
+
+def _reject(changes: Iterable[Pinned], shown: str, actor: str, note: str) -> Pinned:
+    """Reject the change with this review digest. `changes` must be lazy, so that it is read in the transaction."""
     if len(note) > NOTE_CHARACTERS:
         raise RequestError(f"The note has {len(note)} characters. Shorten it to {NOTE_CHARACTERS}.")
     note = secret_values.redactor(snapshot_store.get_fresh()).text(note)
     with snapshot_store.config_transaction():
-        (row,) = _reviewed(upstream, [shown], key)
+        (row,) = _reviewed(changes, [shown])
         if row.rejection:
             raise Conflict(f"{row.rejection['by']} has already rejected that change.")
         row.rejection = Rejection(by=actor, note=note, at=timezone.now().isoformat())
         row.save(update_fields=["rejection"])
-        data = {"key": row.key, "offer": jsontext.digest(row.quarantined), "note": note}
-        events.record("tool.rejected", data, actor=actor, subject=f"tools.{row.full_name}")
+        _record("rejected", row, actor, note=note)
     return row

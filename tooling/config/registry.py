@@ -7,7 +7,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from tooling import models
-from tooling.config import snapshot_store
+from tooling.config import instruction_pins, snapshot_store
 from tooling.core import globs, jsontext, limits, resource_access, tool_definitions, tool_names
 from tooling.core.config_schema import BUILTIN_GROUPS, UpstreamSpec
 from tooling.core.errors import AttemptError
@@ -84,8 +84,11 @@ def sync(upstream: str, route: str, offered: list[Json], offer: Json) -> None:
         _pin(snapshot, upstream, offered)
         if models.Tool.objects.filter(offered=True).exclude(upstream__in=BUILTIN_GROUPS).count() > limits.TOOLS:
             raise AttemptError(f"Its tools would pass the limit of {limits.TOOLS:,} in all.", "limit_exceeded")
+        instructions = instruction_pins.pin(snapshot, upstream, offer.get("instructions", ""))
         row.update(
-            offer=offer, listing_digest=offered_digest(snapshot, upstream, offered, offer), synced_at=timezone.now()
+            offer=offer | {"instructions": instructions},
+            listing_digest=offered_digest(snapshot, upstream, offered, offer),
+            synced_at=timezone.now(),
         )
         rebuild(snapshot, upstream)
 
@@ -177,6 +180,7 @@ def apply_config_change(before: ConfigSnapshot, after: ConfigSnapshot) -> None:
     models.Tool.objects.filter(upstream__in=gone, quarantined__isnull=True).delete()
     # The rest give up their listed names but stay, so that adding the upstream again does not accept them.
     models.Tool.objects.filter(upstream__in=gone).update(offered=False, name="")
+    instruction_pins.forget(gone)
     with_new_settings = {tool.upstream for tool in after.tools.values() if before.setting(tool) != after.setting(tool)}
     for name, spec in after.upstreams.items():
         old = before.upstreams.get(name)

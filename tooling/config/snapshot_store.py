@@ -16,6 +16,7 @@ from tooling.core import config_schema, jsontext
 from tooling.core.roles import ROLES, Right
 from tooling.core.rules import Rule
 from tooling.core.snapshot import ConfigSnapshot, Manifest, Offer, Pause, Tool, Verdict
+from tooling.models.config import InstructionsPin
 from tooling.models.dynamic import DynamicAction
 from tooling.runtime import concurrency, encryption, sql
 from tooling.runtime.cache import Cache
@@ -122,6 +123,8 @@ def _load_at(generation: int) -> ConfigSnapshot:
     versions = dict(models.Rule.objects.values_list("name", "version"))
     approvers = models.Person.objects.filter(is_active=True, role__in=[r for r in ROLES if Right.APPROVE in ROLES[r]])
     verdicts = models.Verdict.objects.exclude(ok=None).values_list("name", "ok", "detail", "flip")
+    changed = InstructionsPin.objects.filter(offered=True, quarantined__isnull=False)
+    rejections = dict(changed.values_list("upstream", "rejection"))
     return ConfigSnapshot(
         generation,
         upstreams=_entries(models.Upstream, config_schema.UpstreamSpec),
@@ -136,6 +139,8 @@ def _load_at(generation: int) -> ConfigSnapshot:
         tools=_tools(),
         withdrawn=_withdrawn(),
         offers={name: Offer(**offer) for name, offer in models.Upstream.objects.values_list("name", "offer") if offer},
+        quarantined_instructions=frozenset(name for name, rejection in rejections.items() if not rejection),
+        rejected_instructions=frozenset(name for name, rejection in rejections.items() if rejection),
         verdicts={name: Verdict(bool(ok), detail, flip) for name, ok, detail, flip in verdicts},
         pauses=tuple(Pause(*row) for row in models.Pause.objects.order_by("id").values_list(*Pause._fields)),
         approvers={name: frozenset(groups) for name, groups in approvers.values_list("username", "groups")},

@@ -14,6 +14,7 @@ _BY_PREFIX = {
     "config": ("changed", "applied", "undone", "restored", "refused"),
     "pause": ("set", "lifted"),
     "tool": ("quarantined", "accepted", "rejected"),
+    "instructions": ("quarantined", "accepted", "rejected"),
     "check": ("flipped", "probed"),
     "upstream": ("tested", "sign_in_started", "signed_in", "list_kept"),
     "dynamic": ("defined", "promoted", "activated", "rolled_back", "withdrawn"),

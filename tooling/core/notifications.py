@@ -137,6 +137,9 @@ def title_and_body(message: Json) -> tuple[str, str]:
     elif kind == "unknown":
         title = f"The outcome of {tool} is unknown"
         body = f"{caller} called {tool}, and no usable answer came. Someone must say whether it was applied."
+    elif kind == "quarantine" and data.get("instructions"):
+        title = f"The instructions of {data['upstream']} are quarantined"
+        body = f"The upstream has {'added' if data['new'] else 'changed'} them. An admin must review them."
     elif kind == "quarantine":
         title = f"{tool} is quarantined"
         body = (

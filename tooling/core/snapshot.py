@@ -150,7 +150,7 @@ class Offer(NamedTuple):
     """What an upstream declared about itself at its last successful sync."""
 
     stateful: bool = False
-    instructions: str = ""
+    instructions: str = ""  # the accepted ones, never those in quarantine
     capabilities: Json = {}
 
 
@@ -186,6 +186,8 @@ class ConfigSnapshot:
     tools: Mapping[str, Tool] = field(default_factory=dict)  # by key
     withdrawn: frozenset[tuple[str, str]] = frozenset()  # versions of dynamic tools: key and manifest id
     offers: Mapping[str, Offer] = field(default_factory=dict)
+    quarantined_instructions: frozenset[str] = frozenset()  # the upstreams whose instructions wait for an admin
+    rejected_instructions: frozenset[str] = frozenset()
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)  # absent until the first probe ends
     pauses: tuple[Pause, ...] = ()
     approvers: Mapping[str, frozenset[str]] = field(default_factory=dict)  # each one's approver groups

@@ -35,6 +35,17 @@ class Upstream(ConfigEntry):
     stderr = models.TextField(default="")
 
 
+class InstructionsPin(models.Model):
+    """An upstream's accepted instructions, and any change of them that waits in quarantine."""
+
+    upstream = models.TextField(primary_key=True)  # no foreign key, since a change outlasts its upstream's removal
+    # Each is `{"instructions": TEXT}`. What agents get is copied to the upstream's `offer`.
+    accepted = JsonText(null=True)
+    quarantined = JsonText(null=True)
+    rejection = JsonText(null=True)  # a `config.quarantine.Rejection`, if an admin rejected the quarantined text
+    offered = models.BooleanField(default=True)  # false while the upstream gives none, or is removed
+
+
 class ToolSetting(ConfigEntry):
     """A `[tools.NAME]` entry."""
 

@@ -25,6 +25,7 @@ TYPES = {
     "call.edited": "held",  # An edit voids the votes, and may be for other people to decide.
     "call.unknown": "unknown",
     "tool.quarantined": "quarantine",
+    "instructions.quarantined": "quarantine",
     "check.flipped": "flip",
 }
 COMMIT_WINDOW = timedelta(minutes=2)  # This long after an event, every event with a lower id has committed.
@@ -91,6 +92,11 @@ def _messages(snapshot: ConfigSnapshot, event_ids: list[int]) -> list[Json]:
             data = _call_data(snapshot, receipt, held=TYPES[event.kind] == "held")
         elif event.kind == "tool.quarantined":
             data = {key: event.data[key] for key in ("tool", "upstream", "new")} | _link("tools", event.data["tool"])
+        elif event.kind == "instructions.quarantined":
+            upstream = event.data["upstream"]
+            # `tool` stays a string, as it is for receivers that know only of tools.
+            data = {"tool": "", "upstream": upstream, "new": event.data["new"], "instructions": True}
+            data |= _link("upstreams", upstream)
         elif event.kind == "check.flipped":
             data = {key: event.data[key] for key in ("check", "ok")} | _link("checks", event.data["check"])
         else:

@@ -69,7 +69,8 @@ def _gauges() -> dict[Metric, dict[Labels, float]]:
         metrics.sessions_drifted: _drifted_sessions.read(),
         metrics.config_file_refused: snapshot.fault is not None,
         metrics.config_differences: _count_differences(snapshot.generation),
-        metrics.tools_quarantined: sum(tool.quarantined for tool in snapshot.tools.values()),
+        metrics.tools_quarantined: sum(tool.quarantined for tool in snapshot.tools.values())
+        + len(snapshot.quarantined_instructions),
         metrics.sealing_lag: sealing.lag(),
         metrics.export_lag: log_export.lag(),
         metrics.queue_depth: queue_depth(),

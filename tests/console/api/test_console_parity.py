@@ -42,7 +42,7 @@ COUNTERPARTS = dict.fromkeys(ENTRY_FORMS.split(), "PUT /config") | {
     "/sessions/{}/end": "DELETE /sessions/{}",
     "/sessions/{}/grants/{}/revoke": "DELETE /sessions/{}/grants/{}",
     "/upstreams/{}/accept": "POST /upstreams/{}/accept, POST /tools/{}/accept",
-    "/upstreams/{}/reject": "POST /tools/{}/reject",
+    "/upstreams/{}/reject": "POST /tools/{}/reject, POST /upstreams/{}/instructions/reject",
     "/checks/{}/probe": "POST /checks/{}/probe, POST /upstreams/{}/sync",
     **{
         f"/dynamic/{do}": f"POST /dynamic-tools/{{}}/{do}"
