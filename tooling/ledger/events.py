@@ -10,7 +10,9 @@ from tooling.models import Event
 from tooling.runtime import encryption, sql
 
 # The events that can cause a notification. Like every event with an actor, they are marked as notable.
-NOTABLE_KINDS = frozenset({"call.held", "call.unknown", "tool.quarantined", "check.flipped"})
+NOTABLE_KINDS = frozenset(
+    {"call.held", "call.unknown", "tool.quarantined", "instructions.quarantined", "check.flipped"}
+)
 
 
 def record(

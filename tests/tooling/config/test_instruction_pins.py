@@ -7,7 +7,11 @@ import pytest
 
 from tests.support.fakes.mcp_server_scripted import scripted_upstream
 from tests.support.server import Toolcrib, in_thread
+from tooling import models
+from tooling.config import snapshot_store
+from tooling.core import notifications
 from tooling.models.config import InstructionsPin
+from tooling.notifications import outbox
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +83,26 @@ def test_text_stored_without_a_pin_is_accepted_and_outlasts_being_dropped(server
     assert "new instructions wait in quarantine" in server.run("doctor", check=False).stdout
     give(server, "old", "One.\n")
     assert (served(server), changes(server, "old")) == ("One.", [])
+
+
+def test_a_change_is_counted_and_announced_once(server):
+    def announced():
+        ids = list(models.Event.objects.filter(notable=True, subject="upstreams.loud").values_list("id", flat=True))
+        messages = outbox._messages(snapshot_store.get_fresh(), ids)
+        return [notifications.title_and_body(message)[0] for message in messages]
+
+    for text in ("", "New.", "New."):
+        give(server, "loud", text)
+    assert served(server) == ""
+    assert server.inside(announced) == ["The instructions of loud are quarantined"]
+    assert (
+        "toolcrib_tools_quarantined 1"
+        in server.http.get(
+            f"{server.url}/metrics", headers={"Authorization": f"Bearer {server.post('/metrics-tokens')['token']}"}
+        ).text
+    )
+    with server.console() as console:
+        assert "began to give instructions" in console.get("/audit").text
+        (change,) = changes(server, "loud")
+        console.post("/upstreams/loud/reject", data={"shown": change["version"]})
+        assert "Accept after all" in console.get("/upstreams/loud/changes?rejected=yes").text
