@@ -50,6 +50,7 @@ SENTENCES = {
     "session.revised": "{who} {verb} {session}, which made revision {revision}.",
     "session.unchanged": "{who} {verb} {session}, which left its list as it was.",
     "session.activated": "{who} activated {groups} in {session}.",
+    "session.labelled": "The session gained the label {label}, from {origin}.",
     "session.prompted": "{verb} a prompt of {characters} characters{outage}.",
     "session.ended": "{who} {verb} {session}.",
     "dynamic.defined": "{who} approved version {version} of {subject}, for {scope}.",

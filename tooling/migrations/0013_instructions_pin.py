@@ -5,7 +5,7 @@ import tooling.models.fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("tooling", "0011_hooks"),
+        ("tooling", "0012_provenance_and_budgets"),
     ]
 
     operations = [

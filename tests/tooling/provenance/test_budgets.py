@@ -46,7 +46,7 @@ def test_amounts_add_up_exactly_and_a_failed_call_gives_its_amount_back(server):
     assert refund(session, 0.3, fail=True)["state"] == "failed"
     assert [refund(session.child(), 0.1)["state"] for _ in range(3)] == ["succeeded"] * 3
     refused = refund(session, 0.01)
-    assert (ending(refused), refused["rule"]["name"]) == (("refused", "over_budget"), "denies")
+    assert (ending(refused), refused["rule"]) == (("refused", "over_budget"), "denies")
     assert "100/day" in refused["error"]["message"]
     assert refund(server.session("denies"), 100)["state"] == "succeeded"
 
@@ -80,7 +80,7 @@ def test_a_call_over_the_budget_can_ask_each_time(server):
     session = server.session("asks")
     assert refund(session, 80)["state"] == "succeeded"
     held = refund(session, 30)
-    assert (held["state"], held["rule"]["name"]) == ("held", "asks")
+    assert (held["state"], held["rule"]) == ("held", "asks")
     assert decide(server, held, "approve", for_session=True).status_code == 422
     decide(server, held, "approve")
     assert session.outcome(held)["state"] == "succeeded"

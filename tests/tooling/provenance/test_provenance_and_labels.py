@@ -67,7 +67,7 @@ def test_every_target_and_link_needs_a_source_in_this_session(server):
     assert not runs(session, "o_send", to=["bob@x.com", "ann@corp.example"])
     assert not runs(session, "o_refund", amount=1), "a tool with no targets is never traced"
     session.call("o_contact", {"name": "Ann"})
-    assert runs(session, "o_send", to=["bob@x.com", "ann@corp.example"])
+    assert runs(session, "o_send", to=["ann@corp.example", "bob@x.com"])
     assert not runs(server.session("bot"), "o_send", to=["bob@x.com"])
 
 
@@ -118,7 +118,7 @@ def test_only_hashes_are_kept_within_a_bound_and_the_oldest_go_first(server):
     session = server.session("bot")
     words = [f"first@x.com {'private ' * 3}"] + [" ".join(f"w{m}x{n}" for n in range(9000)) for m in range(6)]
     messages = [{"role": "user", "content": content} for content in [*words, "last@x.com"]]
-    for count in (1, 8, 8):
+    for count in (1, 6, 8, 8):
         session.post("messages", {"messages": messages[:count]})
     session_id = session.id
     kept = server.inside(lambda: [bytes(s.hashes).hex() for s in ValueSource.objects.filter(session=session_id)])
