@@ -27,7 +27,9 @@ def serve(folder):
             answer = {"result": {"tools": json.loads((folder / "tools.json").read_text())}}
         elif request["method"] == "tools/call":
             value = json.loads((folder / "result.json").read_text())
-            answer = {"result": {"content": [{"type": "text", "text": value if type(value) is str else json.dumps(value)}]}}
+            answer = {
+                "result": {"content": [{"type": "text", "text": value if type(value) is str else json.dumps(value)}]}
+            }
         if "id" in request:
             print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
 

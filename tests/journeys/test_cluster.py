@@ -20,12 +20,16 @@ pytestmark = pytest.mark.long
 GROUPS = {"groups": ["py", "pipe", "code"]}
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream()},
-    "agents": dict.fromkeys(("bot", "asker", "limited", "paused", "revoked"), GROUPS),
+    "tools": {"py_whoami": {"labels": ["private"]}},
+    "agents": dict.fromkeys(("bot", "asker", "limited", "spender", "reader", "paused", "revoked"), GROUPS),
     "rules": {
         "all": {"action": "allow"},
         "ask": {"agents": ["asker"], "tools": ["py_*", "pipe_*"], "action": "ask"},
         "brief": {"agents": ["asker"], "tools": ["py_refund"], "action": "ask", "expires": 1},
         "rate": {"agents": ["limited"], "action": "allow", "rate": "25/hour"},
+        "own": {"agents": ["spender"], "budget": "12/hour", "amount": "2", "per": "session"},
+        "shared": {"agents": ["spender"], "budget": "20/hour"},
+        "leak": {"agents": ["reader"], "tools": ["py_echo"], "when": "'private' in session.labels", "action": "deny"},
     },
 }
 
@@ -81,6 +85,25 @@ def test_a_rate_is_exact(cluster):
     session = cluster.session("limited")
     endings = Counter(at_once(60, lambda n: ending(session[n % 2].call("py_echo"))))
     assert endings == {("succeeded", None): 25, ("refused", "rate_limited"): 35}
+
+
+def test_budgets_are_exact_however_their_counters_overlap(cluster):
+    pairs = [cluster.session("spender") for _ in range(4)]
+    states = at_once(64, lambda n: pairs[n % 4][n // 4 % 2].call("py_echo", {"text": str(n)})["state"])
+    assert states.count("succeeded") == 20
+    assert max(states[n::4].count("succeeded") for n in range(4)) <= 6
+    assert cluster.rows("SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()") == [(0,)]
+
+
+def test_no_process_misses_a_label_that_another_has_just_given(cluster):
+    def read_then_leak(_):
+        here, there = cluster.session("reader")
+        before = there.call("py_echo", {"text": "a"})["state"]
+        here.call("py_whoami")
+        return before, there.call("py_echo", {"text": "b"})["state"]
+
+    cluster.a.key("reader")
+    assert set(at_once(8, read_then_leak)) == {("succeeded", "refused")}
 
 
 def test_a_hundred_calls_of_get_sleep_set_leave_a_hundred(cluster):
