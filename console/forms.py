@@ -12,6 +12,7 @@ from django import forms
 from django.utils.dateparse import parse_datetime
 
 from console import local_time
+from console.presenters import tool_provenance
 from tooling.core.config_schema import BUILTIN_GROUPS, HOOK_DEADLINE_SECONDS, AgentSpec
 from tooling.core.errors import RequestError
 from tooling.core.jsontext import Json
@@ -25,6 +26,8 @@ EFFECTS = [
 ]
 _NO_AUTOFILL = {"autocomplete": "off", "spellcheck": "false"}
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
+_TRUST_WARNING = "Never trust what an outsider can choose, such as a message's sender or an event's invitees."
+_LABELS_HELP = "A session that uses it gains these for good, and rules can read them. One a line, such as private"
 
 
 def validated(form: forms.Form) -> dict[str, Any]:
@@ -198,10 +201,45 @@ class ToolForm(EntryForm):
     deadline = SecondsField(required=False, label="Deadline, in seconds", help_text="Empty for its upstream's.")
     enabled = _flag("Enabled")
     redact = LinesField("Paths to mask in stored arguments and results, one a line, such as card.number")
+    targets = LinesField("The arguments that say to whom or on what it acts, one path a line.")
+    no_targets = _flag("It has no targets", "Then only its links need a source. With neither, no call is traced.")
+    trusted = forms.TypedChoiceField(
+        required=False,
+        label="Its results",
+        choices=[
+            ("", "As its upstream says"),
+            ("True", "trusted: any value in them has a source"),
+            ("False", "not trusted"),
+        ],
+        coerce=lambda choice: choice == "True",
+        empty_value=None,
+        help_text=_TRUST_WARNING,
+    )
+    trusted_fields = LinesField(
+        "If there are any, these fields of its results are trusted, and no others. One path a line."
+    )
+    labels = LinesField(_LABELS_HELP)
+
+    def initial_values(self, spec: Json) -> Json:
+        return spec | {"no_targets": spec["targets"] == []}
 
     def adapt(self, snapshot: ConfigSnapshot, name: str) -> None:
         if any(tool.full_name == name and tool.upstream in BUILTIN_GROUPS for tool in snapshot.tools.values()):
             del self.fields["effect"], self.fields["deadline"]
+        if tool := next((tool for tool in snapshot.tools.values() if tool.full_name == name), None):
+            provenance = tool_provenance.of(snapshot, tool)
+            if provenance.suggested_targets:
+                self.fields["targets"].help_text += f" Its schema suggests: {', '.join(provenance.suggested_targets)}"
+            if not provenance.can_be_trusted:
+                del self.fields["trusted"], self.fields["trusted_fields"]
+
+    def values(self) -> Json:
+        """Tell `targets = []`, with which a call can be traced, from no key."""
+        values = super().values()
+        has_none = values.pop("no_targets")
+        if has_none and values["targets"]:
+            raise RequestError("Targets: remove them, or untick “It has no targets”.")
+        return values | {"targets": [] if has_none else values["targets"] or None}
 
 
 class CheckForm(EntryForm):
@@ -241,6 +279,8 @@ class UpstreamForm(EntryForm):
     scopes = _text("Separated by spaces.")
     per_person = _flag("Each person connects their own account", "By OAuth, or by pasting each ${person:NAME}.")
     trust_annotations = _flag("Trust its read-only marks", "Tools that it marks as read-only then run unasked.")
+    trusted = _flag("Trust its results", f"Any value in them then has a source. {_TRUST_WARNING}")
+    labels = LinesField(_LABELS_HELP)
     on_change = _choice(
         "When a tool is new or changes",
         quarantine="quarantine: hide it until accepted",
@@ -288,6 +328,7 @@ class HooksUpstreamForm(EntryForm):
     hooks = forms.BooleanField(widget=forms.HiddenInput)
     keep_results = _flag("Keep results", "They are developers' files and commands' output. Any viewer can read them.")
     keep_prompts = _flag("Keep prompts", "Otherwise a timeline has only the time and length of each.")
+    labels = LinesField(_LABELS_HELP)
     on_outage = _choice(
         "While the gateway cannot be reached",
         deny="deny: no call runs",

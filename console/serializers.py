@@ -7,10 +7,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tooling.config import snapshot_store
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
 from tooling.models import Event, Receipt, Revision
 from tooling.models.ledger import Via
+from tooling.provenance import origins
 from tooling.sessions import catalogs
 
 Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
@@ -26,6 +28,28 @@ class ErrorOut:
 
     code: str
     message: str
+
+
+@dataclass
+class OriginOut:
+    """Where one value of a call came from."""
+
+    path: str
+    value: Annotated[str, Field(description="Redacted.")]
+    kind: Annotated[str, Field(description="target, link, or address. An address needs no source.")]
+    source: Annotated[str, Field(description="user, trusted_result, untrusted_result or nowhere.")]
+    receipt: Annotated[str | None, Field(description="Of that result.")] = None
+    tool: str | None = None
+    passage: Annotated[str | None, Field(description="The text around it in an untrusted result.")] = None
+
+
+@dataclass
+class ProvenanceOut:
+    """Where a call's targets, links and addresses came from."""
+
+    traced: bool
+    values: list[OriginOut]
+    left_out: Annotated[int, Field(description="How many more values the call has.")]
 
 
 @dataclass(kw_only=True)
@@ -73,10 +97,11 @@ class ReceiptOut:
     finished_at: Timestamp | None
     link: str
     events: Annotated[list[Json] | None, Field(description="Present when a person reads one receipt.")] = None
+    provenance: Annotated[ProvenanceOut | None, Field(description="Present when a person gets one receipt.")] = None
 
 
 def receipt_document(receipt: Receipt) -> Json:
-    """Serialise a receipt, without its events.
+    """Serialise a receipt, without its events and its provenance.
 
     `ReceiptOut` is also the OpenAPI schema, so the two cannot differ. It is a dataclass because every call's response
     passes through here, and Pydantic would validate and copy the arguments and the result.
@@ -120,8 +145,15 @@ def receipt_document(receipt: Receipt) -> Json:
     )
     document = vars(out)
     document["error"] = vars(out.error) if out.error else None
-    del document["events"]
+    del document["events"], document["provenance"]
     return document
+
+
+def provenance_document(receipt: Receipt) -> Json:
+    """Serialise a receipt's provenance for a person. This searches earlier results, so it is too slow for a list."""
+    found = origins.of(snapshot_store.get_fresh(), receipt)
+    values = [vars(OriginOut(**origin)) for origin in found["values"]]
+    return {"traced": found["traced"], "values": values, "left_out": found["left_out"]}
 
 
 def event_document(event: Event) -> Json:

@@ -76,13 +76,13 @@
     restartReadDelay();
   }
 
-  // While the end of the arguments is off screen, the key scrolls towards it instead.
+  // While the end of the arguments, or the warning of values with no source, is off screen, the key scrolls towards it instead.
   function approve() {
     const button = document.querySelector("#decide button[value=approve]");
     if (!button?.checkVisibility()) return;
     if (hasUnsentEdit()) return byId("unsent").scrollIntoView({ block: "center" });
     if (button.disabled) return restartReadDelay(); // Repeated presses only restart the delay.
-    const { bottom } = byId("arguments").getBoundingClientRect();
+    const { bottom } = (document.querySelector(".unsourced") ?? byId("arguments")).getBoundingClientRect();
     if (bottom > 0 && bottom <= innerHeight) return button.click();
     scrollBy(0, Math.min(bottom - innerHeight * 0.7, innerHeight * 0.8));
     restartReadDelay();

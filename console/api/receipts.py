@@ -9,7 +9,7 @@ from console.api import schemas
 from console.api.admin import ANY_USER
 from console.api.base import ApiRequest, Bearer, answer, connection_of, problems
 from console.auth import AGENT_KINDS
-from console.serializers import event_document, receipt_document
+from console.serializers import event_document, provenance_document, receipt_document
 from tooling import approvals
 from tooling.accounts import ownership
 from tooling.calls import results, results_access
@@ -37,12 +37,16 @@ async def for_session(receipt: Receipt) -> Json:
     return receipt_document(receipt) | {"result": await results.unredacted_result(receipt), "approval": None}
 
 
-def _for_people(receipt: Receipt) -> HttpResponse:
+def _for_people(receipt: Receipt, *, with_provenance: bool = False) -> HttpResponse:
     """Return the receipt as people see it: redacted, with its events."""
     events = Event.objects.filter(receipt_id=receipt.id).order_by("id")
-    return answer(
-        receipt_document(receipt) | {"result": receipt.stored_result, "events": [event_document(e) for e in events]}
-    )
+    document = receipt_document(receipt) | {
+        "result": receipt.stored_result,
+        "events": [event_document(e) for e in events],
+    }
+    if with_provenance:
+        document["provenance"] = provenance_document(receipt)
+    return answer(document)
 
 
 def _newest(person: Person, query: Paged) -> tuple[list[Receipt], str | None]:
@@ -66,7 +70,7 @@ async def get_receipt(request: ApiRequest, id: str, query: Query[Waiting]) -> Ht
     wait = query.wait
     receipt = await results.wait(request.auth.check_receipt(await concurrency.run_db(approvals.find, id)), wait)
     if request.auth.kind == CredentialKind.USER:
-        return await concurrency.run_db(_for_people, receipt)
+        return await concurrency.run_db_slow(_for_people, receipt, with_provenance=True)
     await concurrency.run_db(results_access.check_not_withdrawn, receipt)
     if not receipt.is_open and (wait or receipt.is_undelivered):
         await answer_tracking.record_answer(receipt, connection_of(request), is_duplicate=True)

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from console import filters
 from console.api.admin import ById
+from console.presenters import provenance
 from tooling.core.jsontext import Json
 from tooling.models import Session
 from tooling.models.sessions import SessionKind
@@ -74,6 +75,24 @@ class SessionRecordOut:
     ended_at: datetime | None
 
 
+@dataclass
+class LabelOut:
+    """A label of a session, and what brought it."""
+
+    name: str
+    origin: Annotated[str, Field(description="The tool, or the upstream of a resource or a prompt.")]
+    receipt: Annotated[str | None, Field(description="The call that brought it. Null for a resource or a prompt.")]
+    session: Annotated[str, Field(description="The session that gained it, which may be a relative of this one.")]
+    at: datetime
+
+
+@dataclass
+class SessionDetailOut(SessionRecordOut):
+    """A session with its labels."""
+
+    labels: list[LabelOut]
+
+
 def _drift(session: Session, finder: drifted.DriftFinder) -> PendingDriftOut | None:
     if session.status != "open" or not (found := finder.of(session)).changes:
         return None
@@ -111,3 +130,10 @@ def described(session: Session, finder: drifted.DriftFinder) -> SessionRecordOut
         seen_at=session.seen_at,
         ended_at=session.ended_at,
     )
+
+
+def in_detail(session: Session) -> SessionDetailOut:
+    labels = [
+        LabelOut(one.name, one.origin, one.receipt_id, one.session_id, one.at) for one in provenance.labels_of(session)
+    ]
+    return SessionDetailOut(**vars(described(session, drifted.DriftFinder())), labels=labels)

@@ -9,7 +9,7 @@ from console.api import schemas, session_records
 from console.api.admin import ANY_USER, OPERATOR, READER, Page, page_of, threaded
 from console.api.base import ApiRequest, Bearer, answer, connection_of, problems, trace_context
 from console.api.receipts import for_session
-from console.api.session_records import SessionFilters, SessionRecordOut
+from console.api.session_records import SessionDetailOut, SessionFilters, SessionRecordOut
 from console.auth import AGENT_KINDS
 from console.presenters import session_lookup
 from console.serializers import catalog_document
@@ -77,11 +77,11 @@ def refresh_many(request: ApiRequest, body: schemas.RefreshManyIn) -> schemas.Re
     return schemas.RefreshedOut(refreshed=sorted(refreshed), skipped=sorted(body.sessions.keys() - refreshed))
 
 
-@router.get("/{id}", auth=ANY_USER, response=SessionRecordOut, openapi_extra=problems())
+@router.get("/{id}", auth=ANY_USER, response=SessionDetailOut, openapi_extra=problems())
 @threaded
-def get_session(request: ApiRequest, id: str) -> SessionRecordOut:
+def get_session(request: ApiRequest, id: str) -> SessionDetailOut:
     ownership.require_session(request.auth.person, Right.READ, sessions.load(id))
-    return session_records.described(session_lookup.with_counts().get(id=id), drifted.DriftFinder())
+    return session_records.in_detail(session_lookup.with_counts().get(id=id))
 
 
 @router.get("/{id}/tools", auth=SESSION, response=schemas.ToolsOut, openapi_extra=problems())

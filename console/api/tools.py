@@ -14,7 +14,7 @@ from console.api.admin import ADMIN, READER, ByName, Page, Text, threaded
 from console.api.base import ApiRequest, answer, problems
 from console.api.config import AppliedOut
 from console.api.schemas import Body, ReasonOut
-from console.presenters import tool_lookup
+from console.presenters import tool_lookup, tool_provenance
 from tooling import models
 from tooling.config import snapshot_store
 from tooling.config.changeset import ChangeSet
@@ -69,6 +69,7 @@ class ToolDetailOut(ToolOut):
 
     definition: Json | None
     settings: ToolSpec | None
+    provenance: tool_provenance.ToolProvenance | None
     entry: entries.StoredEntryOut | None
     rules: list[str]
     agents: list[AgentReasonOut]
@@ -151,6 +152,7 @@ def get_tool(request: ApiRequest, name: str, key: str = "") -> ToolDetailOut:
         **vars(_described(snapshot, row.key, (row.name, row.full_name, row.upstream), manifest)),
         definition=manifest.definition if manifest else None,
         settings=snapshot.settings.get(row.full_name),
+        provenance=tool_provenance.of(snapshot, tool) if tool else None,
         entry=entries.stored("tools").get(row.full_name),
         rules=[rule.name for rule in rules if globs.any_match(row.full_name, rule.spec.tools)],
         agents=[AgentReasonOut(agent, ReasonOut.of(reason)) for agent, reason in reasons.items()],

@@ -58,6 +58,8 @@ class UpstreamSettingsOut:
     env: list[str]
     oauth: Annotated[str | None, Field(description="The grant: browser or client_credentials.")]
     trust_annotations: bool
+    trusted: bool
+    labels: list[str]
     on_change: str
     deadline: float
     isolation: str
@@ -152,6 +154,8 @@ def get_upstream(request: ApiRequest, name: str) -> UpstreamDetailOut:
         env=list(spec.env),
         oauth=spec.oauth.grant if spec.oauth else None,
         trust_annotations=spec.trust_annotations,
+        trusted=spec.trusted,
+        labels=spec.labels,
         on_change=spec.on_change,
         deadline=spec.deadline_seconds,
         isolation=spec.isolation,

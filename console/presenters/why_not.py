@@ -30,7 +30,7 @@ REFUSALS = 500
 INTERRUPTIONS = 20
 AGENTS = 10  # for which the page says what a call would meet now
 _DECIDING_CAUSES = ("opened", "refresh", "auto_refresh")  # Other revisions only disclose tools.
-_BY_RULE = ("denied_by_rule", "rate_limited", "denied", "expired")
+_BY_RULE = ("denied_by_rule", "rate_limited", "over_budget", "denied", "expired")
 
 
 class Day(NamedTuple):

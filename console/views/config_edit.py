@@ -197,8 +197,12 @@ def edit(request: PageRequest, kind: str, name: str = "") -> HttpResponse:
         require_free_name(kind, posted.get("name", "").strip())
     if "test" in posted and kind == "upstreams" and not (name or is_hooks):
         return _test_connection(request, form)
-    values = form.values()
     changeset = ChangeSet()
+    if kind == "tools" and "suggested" in posted:  # The button on a tool's page sends no other field.
+        changeset.change(kind, name, {"targets": posted.getlist("suggested")}, shown_version(request))
+        save(request, changeset)
+        return redirect_back(request, "Saved its targets.", entry_url(kind, name))
+    values = form.values()
     saved = name or form.cleaned_data["name"]
     changeset.change(kind, saved, values, form.cleaned_data["version"] if name else 0)
     if "preview" in posted:

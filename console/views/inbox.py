@@ -11,6 +11,7 @@ from django_htmx.http import push_url, trigger_client_event
 
 from console import filters
 from console.presenters import held_calls, paging
+from console.presenters.provenance import CallBackground
 from console.views.base import PageRequest, page, redirect_back
 from tooling import approvals
 from tooling.accounts import ownership
@@ -34,7 +35,8 @@ def request_context(receipt: Receipt, person: Person) -> dict[str, Any]:
     """Return what a person needs in order to decide a call, in the inbox or on its receipt's page."""
     ending = approvals.ending(receipt)
     approval = receipt.approval or {}
-    live = {(rule.name, rule.version): rule.spec for rule in snapshot_store.get_fresh().rules}
+    snapshot = snapshot_store.get_fresh()
+    live = {(rule.name, rule.version): rule.spec for rule in snapshot.rules}
     votes = approval.get("votes", [])
     needs = [
         need
@@ -50,6 +52,7 @@ def request_context(receipt: Receipt, person: Person) -> dict[str, Any]:
         "receipt": receipt,
         "ending": ending,
         "manifest": manifest,
+        "background": CallBackground(snapshot, receipt),
         "needs": needs,
         "votes": votes,
         "voted": any(vote["by"] == person.username for vote in votes),

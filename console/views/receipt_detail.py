@@ -15,7 +15,7 @@ from django_htmx.http import HttpResponseClientRefresh
 
 from console import filters
 from console.presenters import outages
-from console.serializers import event_document, receipt_document
+from console.serializers import event_document, provenance_document, receipt_document
 from console.views.base import PageRequest, page, redirect_back
 from console.views.inbox import request_context
 from tooling import approvals
@@ -185,6 +185,7 @@ def raw(request: PageRequest, id: str) -> HttpResponse:
     ownership.require_receipt(request.user, Right.READ, receipt)
     events = [event_document(event) for event in Event.objects.filter(receipt_id=id).order_by("id")]
     document = receipt_document(receipt) | {"result": receipt.stored_result, "events": events}
+    document["provenance"] = provenance_document(receipt)
     return HttpResponse(_indented(document).encode(errors="backslashreplace"), "application/json")
 
 

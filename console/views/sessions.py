@@ -11,7 +11,7 @@ from django.urls import reverse
 
 from console import filters
 from console.forms import MomentField, validated
-from console.presenters import catalog_table, paging, session_lookup
+from console.presenters import catalog_table, paging, provenance, session_lookup
 from console.views.base import PageRequest, page, redirect_back
 from tooling import approvals, sessions
 from tooling.accounts import ownership
@@ -101,6 +101,7 @@ def show(request: PageRequest, id: str) -> HttpResponse:
         "children": session_lookup.with_counts().filter(parent=session).order_by("-id")[:10],
         "conversations": session_lookup.with_counts().filter(conversation__listing_session_id=id).order_by("-id")[:20],
         "grants": session.grants.in_force().order_by("-id"),
+        "labels": provenance.labels_of(session),
         "refused_now": previews.refused_now(snapshot_store.get_fresh(), session, catalog) if live else (),
         **catalog_table.table_context(request, catalog),
         **(_drift_context(session, catalog) if live else {}),

@@ -10,7 +10,7 @@ from django.template.defaultfilters import pluralize
 
 from console import filters
 from console.forms import EFFECTS
-from console.presenters import catalog_table, paging, tool_lookup
+from console.presenters import catalog_table, paging, tool_lookup, tool_provenance
 from console.presenters.paging import Page
 from console.views import config_edit
 from console.views.base import PageRequest, page
@@ -141,6 +141,7 @@ def show(request: PageRequest, name: str) -> HttpResponse:
         "gated": gated,
         "unavailable": previews.unavailable_reasons(snapshot).get(row.key),
         "setting": snapshot.settings.get(row.full_name),
+        "provenance": tool_provenance.of(snapshot, tool) if tool and gated else None,
         "groups": snapshot.groups_of(tool) if tool else (),
         "excluded_from": [g for g in snapshot.groups_matching(tool) if snapshot.exclusions(g, tool)] if tool else (),
         "rules": [rule for rule in snapshot.rules if gated and globs.any_match(row.full_name, rule.spec.tools)],

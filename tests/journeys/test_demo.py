@@ -45,8 +45,15 @@ def demo(program, folder):
 
 def test_the_demo_shows_each_of_its_scenarios(tmp_path):
     with demo(Path(sys.executable).with_name("toolcrib"), tmp_path) as http:
-        assert http.get("/counts").json() == {"/me": 1, "/inbox": 5, "/reconcile": 1}
+        assert http.get("/counts").json() == {"/me": 1, "/inbox": 6, "/reconcile": 1}
         assert "define_dynamic_tool" in http.get("/inbox").text
+        first = http.get("/inbox").text
+        assert "<mark>records@audit-desk.example</mark>" in first
+        assert re.findall(r'"session-label"><span[^>]*>(\w+)', first) == ["untrusted", "private"]
+        assert "4242 4242" not in first
+        assert "/receipts/rcp_" in http.get("/receipts?tool=desk_send_email&state=succeeded").text
+        refund = re.search(r"/receipts/rcp_\w+", http.get("/receipts?tool=desk_refund&state=held&agent=support").text)
+        assert "exceeded by <strong>75</strong>" in http.get(refund[0]).text
         assert "execute_code" in http.get("/receipts?state=succeeded&agent=analyst").text
         assert "quarantined" in http.get("/tools/desk_add_note").text
         assert "desk_refund" in http.get("/me").text

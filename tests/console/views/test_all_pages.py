@@ -26,14 +26,14 @@ QUERIES = {
     "/me": 14, "/me/sessions": 7, "/me/receipts": 6, "/connections": 8,
     "/": 15, "/account": 6, "/agents": 7, "/agents/*": 12, "/audit": 8, "/checks": 8, "/checks/*": 12, "/config": 16,
     "/dynamic": 9, "/dynamic/*/*": 14, "/edit/agent/*": 11, "/edit/check/*": 11, "/edit/group/*": 11,
-    "/edit/tool/*": 11, "/edit/upstream/*": 11, "/groups": 6, "/groups/*": 10, "/inbox": 15, "/inbox/*": 16, "/keys": 6,
+    "/edit/tool/*": 11, "/edit/upstream/*": 11, "/groups": 6, "/groups/*": 10, "/inbox": 16, "/inbox/*": 17, "/keys": 6,
     "/login": 4, "/new/agent": 6, "/new/check": 6, "/new/group": 6, "/new/notice": 5, "/new/rule": 7,
     "/new/upstream": 6, "/notices": 7, "/notices/*": 11, "/pauses": 7, "/people": 9, "/people/*": 9, "/receipts": 8,
     "/receipts/*": 15, "/reconcile": 7, "/remove/agent/*": 13, "/remove/check/*": 13, "/remove/group/*": 13,
     "/remove/tool/*": 13, "/remove/upstream/*": 16, "/rules": 6, "/rules/*": 11, "/rules/*/edit": 11, "/search": 22,
-    "/sessions": 10, "/sessions/*": 15, "/sessions/*/diff": 10, "/sessions/*/drift": 8, "/sessions/*/served": 8,
+    "/sessions": 10, "/sessions/*": 16, "/sessions/*/diff": 10, "/sessions/*/drift": 8, "/sessions/*/served": 8,
     "/sessions/*/timeline": 15, "/tools": 6, "/tools/*": 14, "/upstreams": 8, "/upstreams/*": 11,
-    "/upstreams/*/changes": 7, "/upstreams/*/review": 7, "/why": 21,
+    "/upstreams/*/changes": 8, "/upstreams/*/review": 7, "/why": 21,
 }  # fmt: skip
 
 
