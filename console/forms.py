@@ -12,10 +12,11 @@ from django import forms
 from django.utils.dateparse import parse_datetime
 
 from console import local_time
-from console.presenters import tool_provenance
 from tooling.core.config_schema import BUILTIN_GROUPS, HOOK_DEADLINE_SECONDS, AgentSpec
 from tooling.core.errors import RequestError
 from tooling.core.jsontext import Json
+from tooling.core.provenance import trust
+from tooling.core.provenance.values import suggested_targets
 from tooling.core.receipt_states import Effect
 from tooling.core.snapshot import ConfigSnapshot
 
@@ -227,10 +228,9 @@ class ToolForm(EntryForm):
         if any(tool.full_name == name and tool.upstream in BUILTIN_GROUPS for tool in snapshot.tools.values()):
             del self.fields["effect"], self.fields["deadline"]
         if tool := next((tool for tool in snapshot.tools.values() if tool.full_name == name), None):
-            provenance = tool_provenance.of(snapshot, tool)
-            if provenance.suggested_targets:
-                self.fields["targets"].help_text += f" Its schema suggests: {', '.join(provenance.suggested_targets)}"
-            if not provenance.can_be_trusted:
+            if suggested := suggested_targets(tool.manifest and tool.manifest.definition.get("inputSchema")):
+                self.fields["targets"].help_text += f" Its schema suggests: {', '.join(suggested)}"
+            if not trust.can_be_trusted(tool):
                 del self.fields["trusted"], self.fields["trusted_fields"]
 
     def values(self) -> Json:

@@ -76,7 +76,7 @@
     restartReadDelay();
   }
 
-  // While the end of the arguments, or the warning of values with no source, is off screen, the key scrolls towards it instead.
+  // While the warning of values with no source, or else the end of the arguments, is off screen, the key scrolls to it.
   function approve() {
     const button = document.querySelector("#decide button[value=approve]");
     if (!button?.checkVisibility()) return;
