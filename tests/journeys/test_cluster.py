@@ -89,7 +89,7 @@ def test_a_rate_is_exact(cluster):
 
 def test_budgets_are_exact_however_their_counters_overlap(cluster):
     pairs = [cluster.session("spender") for _ in range(4)]
-    states = at_once(64, lambda n: pairs[n % 4][n // 4 % 2].call("py_echo", {"text": str(n)})["state"])
+    states = at_once(64, lambda n: pairs[n % 4][n // 4 % 2].call("py_echo", {"value": str(n)})["state"])
     assert states.count("succeeded") == 20
     assert max(states[n::4].count("succeeded") for n in range(4)) <= 6
     assert cluster.rows("SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()") == [(0,)]
@@ -98,9 +98,9 @@ def test_budgets_are_exact_however_their_counters_overlap(cluster):
 def test_no_process_misses_a_label_that_another_has_just_given(cluster):
     def read_then_leak(_):
         here, there = cluster.session("reader")
-        before = there.call("py_echo", {"text": "a"})["state"]
+        before = there.call("py_echo", {"value": "a"})["state"]
         here.call("py_whoami")
-        return before, there.call("py_echo", {"text": "b"})["state"]
+        return before, there.call("py_echo", {"value": "b"})["state"]
 
     cluster.a.key("reader")
     assert set(at_once(8, read_then_leak)) == {("succeeded", "refused")}
