@@ -40,6 +40,11 @@ def _replay_lines(report: Report) -> Iterator[str]:
     replayed = replay.of_recent_calls(report.before, report.after)
     if replayed.counts or any(change.kind == "rules" for change in report.changes):
         yield f"{replayed.summary} {replayed.caveat}".strip()
+    if replayed.spared:
+        rules = [change for change in report.changes if change.kind == "rules"]
+        yield replayed.approvals_spared(
+            "With this rule" if len(rules) == 1 and rules[0].after else "With these changes"
+        )
     for title, _, calls in replayed.groups:
         for call in calls[:3]:
             yield f"    {title}: {call.tool} {settings.PUBLIC_URL}{reverse('receipts-detail', args=[call.id])}"

@@ -8,6 +8,7 @@ from pydantic import Field
 from console.api import entries
 from console.api.admin import READER, ByName, Page, threaded
 from console.api.base import ApiRequest, problems
+from console.presenters import rule_balances
 from tooling.config import snapshot_store
 from tooling.core import globs, rule_preview
 from tooling.core.config_schema import RuleSpec
@@ -27,10 +28,11 @@ class RuleOut:
 
 @dataclass
 class RuleDetailOut(RuleOut):
-    """A rule, the tools that it covers, and what is probably a mistake in it."""
+    """A rule, the tools that it covers, what is probably a mistake in it, and what is left of its budget."""
 
     tools: list[str]
     warnings: list[str]
+    balances: list[rule_balances.BalanceOut]
 
 
 class RuleFilters(ByName):
@@ -49,9 +51,10 @@ def list_rules(request: ApiRequest, query: Query[RuleFilters]) -> Page[RuleOut]:
 @threaded
 def get_rule(request: ApiRequest, name: str) -> RuleDetailOut:
     snapshot = snapshot_store.get_fresh()
-    spec = next((rule.spec for rule in snapshot.rules if rule.name == name), None)
-    if spec is None:
+    rule = next((rule for rule in snapshot.rules if rule.name == name), None)
+    if rule is None:
         raise NotFound("There is no such rule.")
+    spec = rule.spec
     tools = [tool.full_name for tool in rule_preview.covered(snapshot, spec)]
     warnings = list(rule_preview.warnings(snapshot, name, spec))
-    return RuleDetailOut(name, spec, entries.stored("rules").get(name), tools, warnings)
+    return RuleDetailOut(name, spec, entries.stored("rules").get(name), tools, warnings, rule_balances.of(rule))

@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, get_args
 
 from django import forms
 from django.http import HttpResponse
@@ -15,14 +16,14 @@ from console.views.base import PageRequest, page, redirect_back
 from tooling import models
 from tooling.config import apply, replay, snapshot_store
 from tooling.core import cel, cel_lint, config_validation, globs, jsontext, rule_preview, validation
-from tooling.core.config_schema import RuleSpec
+from tooling.core.config_schema import MaskKind, RuleSpec
 from tooling.core.errors import NotFound, RequestError
 from tooling.core.jsontext import Json
 from tooling.core.people import NOBODY
 from tooling.core.roles import Right
 from tooling.core.snapshot import ConfigSnapshot
 
-_LIST_KEYS = ("tools", "agents", "approvers")
+_LIST_KEYS = ("tools", "agents", "approvers", "mask")
 _ASK_ONLY_KEYS = ("quorum", "approvers", "expires")
 _FRAGMENTS = {"check": "rules/checked.html", "replay": "rules/replay.html", "replay-removal": "rules/replay.html"}
 
@@ -42,19 +43,34 @@ class _RuleForm(forms.Form):
     agents = _text_field("Agents", "Names or globs. Empty means all.", placeholder="*")
     when = _text_field("Condition", "CEL. Empty means every call.", 4, placeholder="args.amount > 100")
     action = forms.ChoiceField(
-        choices=[("allow", "Allow"), ("ask", "Ask a person"), ("deny", "Deny"), ("", "Only limit the rate")],
+        choices=[("allow", "Allow"), ("ask", "Ask a person"), ("deny", "Deny"), ("", "Only limit or mask")],
         widget=forms.RadioSelect,
         required=False,
     )
     quorum = _text_field("Quorum", "Distinct people.", placeholder="1", inputmode="numeric")
     approvers = _text_field("Approvers", "Groups or people.", placeholder="any approver")
     expires = _text_field("Expires", "Seconds to decide.", placeholder="900", inputmode="numeric")
-    rate = _text_field("Rate", "For each agent, per second, minute, hour or day.", placeholder="10/minute")
+    rate = _text_field("Rate", "Calls per second, minute, hour or day.", placeholder="10/minute")
+    budget = _text_field("Budget", "The most that the amounts may add up to.", placeholder="1000/day")
+    amount = _text_field("Amount", "CEL. Empty means 1 for each call.", 1, placeholder="args.amount")
+    per = forms.ChoiceField(
+        label="Count for each",
+        help_text="For the rate and the budget.",
+        choices=[("", "Agent"), ("person", "Person"), ("session", "Session")],
+        required=False,
+    )
+    over = forms.ChoiceField(label="Over the budget", choices=[("", "Deny"), ("ask", "Ask a person")], required=False)
+    mask = _text_field("Mask in results", f"Any of {', '.join(get_args(MaskKind))}.", placeholder="nothing")
     sample_tool = _text_field("Tool", list="covered-tools")
     sample_agent = _text_field("Agent", list="known-agents")
     sample_user = _text_field("End user")
     sample_person = _text_field("Person, or empty for a shared key")
     sample_label = _text_field("Session's label")
+    sample_labels = _text_field("Labels that the session has gained", placeholder="private, untrusted")
+    sample_now = _text_field(
+        "Time", "In UTC, unless it has an offset. Empty means now.", placeholder="2026-01-05 14:30"
+    )
+    sample_traced = forms.BooleanField(label="Every target and link has a trusted source", required=False)
     sample_arguments = _text_field("Arguments", rows=3, placeholder='{"amount": 250}')
 
 
@@ -69,7 +85,7 @@ def _entry(typed: dict[str, str]) -> Json:
     entry: Json = {}
     for key in RuleSpec.model_fields:
         text = typed.get(key, "")
-        if not text or (key in _ASK_ONLY_KEYS and typed.get("action") != "ask"):
+        if not text or (key in _ASK_ONLY_KEYS and "ask" not in (typed.get("action"), typed.get("over"))):
             continue
         entry[key] = _split_list(key, text) if key in _LIST_KEYS else text
         if key in ("quorum", "expires"):
@@ -114,6 +130,11 @@ def _try_sample(snapshot: ConfigSnapshot, typed: dict[str, str]) -> dict[str, An
     if name and person is None:
         return {"trial_fault": f"There is no user {name}."}
     try:
+        now = datetime.fromisoformat(typed["sample_now"]) if typed.get("sample_now") else datetime.now(UTC)
+        now = now.replace(tzinfo=now.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        return {"trial_fault": "Write the time as in 2026-01-05 14:30, or 2026-01-05T14:30+01:00."}
+    try:
         return {
             "trial": rule_preview.try_call(
                 snapshot,
@@ -122,6 +143,9 @@ def _try_sample(snapshot: ConfigSnapshot, typed: dict[str, str]) -> dict[str, An
                 sample,
                 session,
                 person.facts if person else NOBODY,
+                traced=bool(typed.get("sample_traced")),
+                labels=_split_list("labels", typed.get("sample_labels", "")),
+                now=now.timestamp(),
             )
         }
     except RequestError as problem:
@@ -196,10 +220,9 @@ def edit(request: PageRequest, name: str = "") -> HttpResponse:
         return _save(request, name, _valid_spec(snapshot, name, typed, not row), _entry(typed), row)
     if step in ("replay", "replay-removal"):
         proposed = _valid_spec(snapshot, name, typed, not row) if step == "replay" else None
-        context |= {
-            "replay": replay.of_recent_calls(snapshot, rule_preview.with_rule(snapshot, name, proposed)),
-            "removal": not proposed,
-        }
+        replayed = replay.of_recent_calls(snapshot, rule_preview.with_rule(snapshot, name, proposed))
+        spared = replayed.approvals_spared("With this rule" if proposed else "Without this rule")
+        context |= {"replay": replayed, "removal": not proposed, "spared": spared}
     context |= _check_context(snapshot, name, typed, not row)
     if request.method == "POST" and request.htmx and step in _FRAGMENTS:
         return render(request, _FRAGMENTS[step], context)

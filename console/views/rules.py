@@ -7,7 +7,7 @@ import tomli_w
 from django.http import HttpResponse
 from django.shortcuts import render
 
-from console.presenters import paging
+from console.presenters import paging, rule_balances
 from console.views import config_edit
 from console.views.base import PageRequest, page
 from tooling import models
@@ -17,6 +17,7 @@ from tooling.core.config_changes import Change
 from tooling.core.config_schema import RuleSpec
 from tooling.core.errors import NotFound
 from tooling.core.roles import Right
+from tooling.core.rules import Rule
 
 VERSIONS_LISTED = 50
 
@@ -33,7 +34,7 @@ class Version(NamedTuple):
 
 @page(Right.READ)
 def index(request: PageRequest) -> HttpResponse:
-    """List the rules that match the filters: deny first, then ask, allow and rate limits."""
+    """List the rules that match the filters: deny first, then ask, allow, and those that only limit or mask."""
     snapshot = snapshot_store.get_fresh()
     text = request.GET.get("q", "").strip().lower()
     tool = request.GET.get("tool", "").strip()
@@ -84,6 +85,7 @@ def show(request: PageRequest, name: str) -> HttpResponse:
         "versions": versions,
         "tools": rule_preview.covered(snapshot, spec),
         "warnings": rule_preview.warnings(snapshot, name, spec) if current else (),
+        "balances": rule_balances.of(Rule(name, number, spec)) if current else (),
         "toml": tomli_w.dumps({"rules": {name: entry}}),
     }
     return render(request, "rules/show.html", standing | context)

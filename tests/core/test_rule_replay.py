@@ -6,7 +6,7 @@ from tooling.core import jsontext, rule_preview, rule_replay
 from tooling.core.authorization import SessionFacts
 from tooling.core.config_schema import AgentSpec, RuleSpec
 from tooling.core.redaction import Redactor
-from tooling.core.rule_replay import Recorded
+from tooling.core.replay_simulation import Recorded
 from tooling.core.rules import Rule
 from tooling.core.snapshot import ConfigSnapshot, Manifest, Tool
 

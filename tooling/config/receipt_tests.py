@@ -2,18 +2,24 @@
 
 from typing import NamedTuple
 
-from tooling.core import inline_toml, jsontext, policy_tests, redaction, tool_names, validation
+from django.db.models import FloatField, Sum
+from django.db.models.functions import Cast
+
+from tooling.core import budgets, inline_toml, jsontext, policy_tests, redaction, tool_names, validation
 from tooling.core.builtin_tools import BUILTINS
 from tooling.core.jsontext import Json
 from tooling.core.policy_test_tools import DYNAMIC
 from tooling.core.receipt_states import Effect, State
 from tooling.core.rule_replay import TRUNCATION_KEYS
+from tooling.core.rules import Rule
 from tooling.core.snapshot import ConfigSnapshot
-from tooling.models import Event, Person, Receipt
+from tooling.ledger import counters
+from tooling.models import BudgetUse, Event, Person, Receipt
 from tooling.models.ledger import Via
+from tooling.provenance import labels, origins
 
 ARGUMENT_CHARACTERS = 20_000
-_DENIALS = ("denied_by_rule", "disabled", "not_granted", "withheld", "person_not_allowed")
+_DENIALS = ("denied_by_rule", "disabled", "not_granted", "withheld", "person_not_allowed", "over_budget")
 
 
 class Draft(NamedTuple):
@@ -29,8 +35,11 @@ def draft(snapshot: ConfigSnapshot, receipt: Receipt) -> Draft | None:
     if table is None:
         return None
     arguments, comments = _arguments(receipt)
-    session = {key: value for key, value in (("user", receipt.user), ("label", receipt.session.label)) if value}
+    session: Json = {key: value for key, value in (("user", receipt.user), ("label", receipt.session.label)) if value}
+    if names := labels.names_for_call(receipt.session, receipt.id, receipt.created_at):
+        session["labels"] = list(names)
     table |= {key: value for key, value in (("arguments", arguments), ("session", session)) if value}
+    table |= _facts_read(snapshot, receipt, comments)
     if person := receipt.person and Person.objects.filter(username=receipt.person).first():
         table["person"] = {"name": person.username, "groups": person.groups}
         comments.append("These are the person's groups today.")
@@ -51,6 +60,39 @@ def draft(snapshot: ConfigSnapshot, receipt: Receipt) -> Draft | None:
         lines += _lines(key, value)
     lines[-1:-1] = [f"# {comment}" for comment in comments]
     return Draft("\n".join(lines) + "\n", notes)
+
+
+def _facts_read(snapshot: ConfigSnapshot, receipt: Receipt, comments: list[str]) -> Json:
+    """Return the call's provenance, time and budgets as of its arrival, as far as they matter. Add to `comments`."""
+    tool = snapshot.tools.get(receipt.tool_key)
+    covering = snapshot.rules_for(receipt.agent, tool) if tool else ()
+    facts: Json = {}
+    if receipt.provenance:
+        facts["traced"] = receipt.provenance["traced"]
+    if edit := receipt.provenance and (receipt.approval or {}).get("edit"):  # The stored answer is about the edit.
+        targets = snapshot.targets_of(receipt.tool_key)
+        facts["traced"] = origins.trace(
+            snapshot, receipt.session, targets, edit["original"], receipt.created_at
+        ).is_traced
+    if any(rule.mentions("now") for rule in covering):
+        facts["now"] = receipt.created_at.isoformat(timespec="seconds")
+    if spent := {rule.name: amount for rule in covering if rule.spec.budget and (amount := _spent(rule, receipt))}:
+        facts["spent"] = spent
+        comments.append("spent leaves out amounts that have since been given back or have left the budget's window.")
+    return facts
+
+
+def _spent(rule: Rule, receipt: Receipt) -> float:
+    """Return what was spent of a budget when the call arrived. It is exact for a call that the budget refused."""
+    limit, seconds = budgets.limit(rule)
+    if receipt.error_code == "over_budget" and receipt.rule == rule.name:
+        for data in Event.objects.filter(receipt_id=receipt.id, kind="call.refused").values_list("data", flat=True):
+            if "left" in data:
+                return round(limit / budgets.UNIT - float(data["left"]), 6)
+    at = receipt.created_at.timestamp()
+    uses = BudgetUse.objects.filter(key=counters.name_of(rule, receipt, receipt.session), at__range=(at - seconds, at))
+    total = uses.exclude(receipt_id=receipt.id).aggregate(sum=Sum(Cast("amount", FloatField())))["sum"]
+    return float(total or 0) / budgets.UNIT
 
 
 def _lines(key: str, value: object) -> list[str]:

@@ -21,8 +21,8 @@ TOOLS_NAMED = 5  # in one warning
 _MOST_NAMES_TRIED = 50  # Past this many tools, a test of the tool's name is trusted to be a guard.
 _GUARD = re.compile(r"""has\s*\(\s*args\s*\.\s*(\w+)\s*\)|["']([^"'\\]+)["']\s*in\s+args(?!\s*[\w.\[])""")
 _TOOL_FIELD = re.compile(r"(?<![\w.])tool\.(\w+)")
-_VARIABLE = re.compile(r"(?<![\w.])(args|tool|agent|session|person)\b")
-_VERBS = {"deny": "denies", "ask": "asks about", None: "counts"}
+_VARIABLE = re.compile(r"(?<![\w.])(args|tool|agent|session|person|call|now)\b")
+_VERBS = {"deny": "denies", "ask": "asks about"}
 
 
 class _Possible(NamedTuple):
@@ -107,7 +107,7 @@ class ArgumentIndex:
         self._matching: dict[str, int] = defaultdict(int)  # by pattern
         self._of_upstream: dict[str, int] = defaultdict(int)
         self._of_effect: dict[str, int] = defaultdict(int)
-        patterns = {pattern for rule in rules if rule.spec.when for pattern in rule.spec.tools}
+        patterns = {pattern for rule in rules if rule.spec.when or rule.spec.amount for pattern in rule.spec.tools}
         index = globs.Globs((pattern, [pattern]) for pattern in patterns)
         for tool in sorted(snapshot.tools.values() if patterns else (), key=lambda tool: tool.full_name):
             # Agents make dynamic tools, and what an agent does must not fail a deploy.
@@ -130,8 +130,9 @@ class ArgumentIndex:
         return self._snapshot.setting(tool).enabled and (upstream is None or upstream.enabled)
 
     def warnings(self, rule: Rule) -> Iterator[str]:
-        """Yield a warning for each argument that the condition reads, unguarded, of a tool that lacks it."""
+        """Yield a warning for each argument that the rule reads, unguarded, of a tool that lacks it."""
         covered = self._covered(rule)
+        yield from self._amount_warnings(rule, covered)
         for argument in _arguments_read(rule.spec.when) if covered else ():
             if not covered & ~self._declaring.get(argument, 0):
                 continue
@@ -141,6 +142,21 @@ class ArgumentIndex:
                 return
             if possible.fails:
                 yield self._sentence(rule, argument, possible, covered)
+
+    def _amount_warnings(self, rule: Rule, covered: int) -> Iterator[str]:
+        for argument in _arguments_read(rule.spec.amount) if covered else ():
+            try:
+                # The amount is read only for the tools whose calls the condition can match.
+                matched = self._possible(_parse(rule.spec.when), argument, covered).true if rule.spec.when else covered
+                lacking = self._possible(_parse(rule.spec.amount), argument, matched).fails
+            except (RecursionError, cel.BadCondition):
+                return
+            if lacking:
+                meant = self._meant(argument, covered)
+                fix = f"did you mean {meant}?" if meant else "narrow its tools"
+                lack, them = self._lack(lacking)
+                result = f"{_VERBS[rule.spec.over]} every call to {them} that it matches"
+                yield f"its amount reads args.{argument}, which {lack}, so the rule {result}; {fix}"
 
     def misspelt_guards(self, rule: Rule) -> Iterator[str]:
         """Yield a hint for each guarded argument that none of the rule's tools has, if one has a similar name."""
@@ -213,21 +229,26 @@ class ArgumentIndex:
         names = {name for each in some if each for name in _declared(each.definition.get("inputSchema")) or ()}
         return "".join(difflib.get_close_matches(argument, names, 1))
 
-    def _sentence(self, rule: Rule, argument: str, possible: _Possible, covered: int) -> str:
-        """Name the tools that lack the argument, and say what the rule does with their calls."""
-        count = possible.fails.bit_count()
-        first = itertools.islice(_bits(possible.fails), TOOLS_NAMED)
+    def _lack(self, tools: int) -> tuple[str, str]:
+        """Return words such as "a, b lack", and the pronoun for these tools."""
+        count = tools.bit_count()
+        first = itertools.islice(_bits(tools), TOOLS_NAMED)
         names = ", ".join(self._tools[bit.bit_length() - 1].full_name for bit in first)
         names += f" and {count - TOOLS_NAMED:,} more" if count > TOOLS_NAMED else ""
-        lacks, them = ("lacks", "it") if count == 1 else ("lack", "them")
+        return (f"{names} lacks", "it") if count == 1 else (f"{names} lack", "them")
+
+    def _sentence(self, rule: Rule, argument: str, possible: _Possible, covered: int) -> str:
+        """Name the tools that lack the argument, and say what the rule does with their calls."""
+        lack, them = self._lack(possible.fails)
         is_allow = rule.spec.action == "allow"
         is_certain = not possible.fails & (possible.true if is_allow else possible.false)
         calls = f"call to {them}" + ("" if is_certain else " that the rest of the condition leaves open")
-        result = f"allows no {calls}" if is_allow else f"{_VERBS[rule.spec.action]} every {calls}"
+        verb = _VERBS.get(rule.spec.action or "", "counts" if rule.spec.rate or rule.spec.budget else "masks")
+        result = f"allows no {calls}" if is_allow else f"{verb} every {calls}"
         guard = f"has(args.{argument})" if argument.isidentifier() else f"'{argument}' in args"
         meant = self._meant(argument, covered)
         fix = f"did you mean {meant}?" if meant else f"narrow its tools, or test {guard} first"
-        return f"its condition reads args.{argument}, which {names} {lacks}, so the rule {result}; {fix}"
+        return f"its condition reads args.{argument}, which {lack}, so the rule {result}; {fix}"
 
 
 def _bits(tools: int) -> Iterator[int]:

@@ -1,9 +1,10 @@
 """Show what a draft rule would do. It works on a copy of the snapshot, so nothing is locked or written."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tooling.core import authorization, cel, config_validation, globs, rule_replay
+from tooling.core import authorization, budget_trial, budgets, cel, config_validation, globs, replay_simulation
 from tooling.core.argument_reads import ArgumentIndex
 from tooling.core.authorization import Assumptions, CallFacts, SessionFacts
 from tooling.core.config_schema import RuleSpec
@@ -24,6 +25,9 @@ class Trial(NamedTuple):
     outcome: str  # runs, held or refused
     ruling: Ruling
     rules: list[RuleResult]  # each rule that covers the call
+    refusal_code: str
+    charges: list[tuple[Rule, str]]  # each budget that counts the call, with its amount in words if it has a valid one
+    masks: list[str]
 
 
 def with_rule(snapshot: ConfigSnapshot, name: str, spec: RuleSpec | None) -> ConfigSnapshot:
@@ -60,22 +64,45 @@ def warnings(snapshot: ConfigSnapshot, name: str, spec: RuleSpec) -> list[str]:
 
 
 def try_call(
-    snapshot: ConfigSnapshot, agent: str, tool_name: str, arguments: Json, session: Json, person: PersonFacts = NOBODY
+    snapshot: ConfigSnapshot,
+    agent: str,
+    tool_name: str,
+    arguments: Json,
+    session: Json,
+    person: PersonFacts = NOBODY,
+    *,
+    traced: bool = False,
+    labels: Sequence[str] = (),
+    now: float = 0,
 ) -> Trial:
-    """Return what the rules would decide for a sample call."""
+    """Return what the rules would decide for a sample call, if nothing had been spent of any budget."""
     tool = next((tool for tool in snapshot.tools.values() if tool_name in (tool.full_name, tool.name)), None)
     if tool is None or tool.manifest is None:
         raise RequestError(f"There is no tool {tool_name}, or it waits in quarantine.")
     if agent not in snapshot.agents:
         raise RequestError(f"There is no agent {agent}.")
-    call = CallFacts(agent, tool.key, tool.manifest, arguments, [SessionFacts(**session)], person=person)
+    call = CallFacts(
+        agent,
+        tool.key,
+        tool.manifest,
+        arguments,
+        [SessionFacts(**session)],
+        person=person,
+        traced=traced,
+        labels=labels,
+    )
     covering = snapshot.rules_for(agent, tool)
-    variables = authorization.variables(snapshot, call, call.sessions[0])
+    variables = authorization.variables(snapshot, call, call.sessions[0], now)
     conditions = {rule.spec.when: cel.compiled(rule.spec.when).holds(variables) for rule in covering if rule.spec.when}
-    decision = authorization.authorize(snapshot, call, 0, Assumptions(conditions))
+    decision = budget_trial.authorize(snapshot, call, now, {}, Assumptions(conditions))
     assert decision.ruling
     results = [
         RuleResult(rule, rule in decision.ruling.matching, conditions.get(rule.spec.when or "", True) is None)
         for rule in covering
     ]
-    return Trial(rule_replay.outcome_of(decision).kind, decision.ruling, results)
+    charges = [(rule, "" if amount is None else budgets.in_words(amount)) for rule, amount in decision.charges]
+    outcome, code = replay_simulation.outcome_of(decision).kind, decision.refusal.code if decision.refusal else ""
+    ruling = decision.ruling
+    if decision.refusal and decision.refusal.rule and code == "over_budget":
+        ruling = ruling._replace(rule=decision.refusal.rule)
+    return Trial(outcome, ruling, results, code, charges, sorted(decision.masks))

@@ -3,16 +3,16 @@
 import functools
 import itertools
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tooling.core import authorization, cel, jsontext
-from tooling.core.authorization import Assumptions, CallFacts, Decision, SessionFacts
+from tooling.core import cel, jsontext
+from tooling.core.authorization import Assumptions
 from tooling.core.jsontext import Json
-from tooling.core.people import NOBODY, PersonFacts
+from tooling.core.provenance import trust
 from tooling.core.redaction import MASK, masked_paths
+from tooling.core.replay_simulation import Case, History, Judgement, Outcome, OutcomeKind, Recorded, Simulation
 from tooling.core.rules import Rule
 from tooling.core.snapshot import ConfigSnapshot
 
@@ -30,40 +30,12 @@ UNKNOWN = "unknown"
 _TITLES = {change: f"would {words}" for change, words in CHANGES.items()} | {UNKNOWN: "cannot be judged"}
 
 
-class Recorded(NamedTuple):
-    """A past call, as the ledger holds it."""
-
-    id: str
-    at: float
-    agent: str
-    tool_key: str  # empty if the call was refused before the rules
-    arguments: str  # as stored: redacted JSON
-    sessions: Sequence[SessionFacts]  # its own, then its ancestors
-    person: PersonFacts = NOBODY  # with today's groups
-
-
 class Example(NamedTuple):
     """A call that would be decided differently, as it is shown to a person."""
 
     id: str
     tool: str
     arguments: str  # their start
-
-
-class OutcomeKind(StrEnum):
-    """What happens to a call. Each value is also a key of CHANGES."""
-
-    RUNS = "runs"
-    HELD = "held"
-    REFUSED = "refused"
-    LIMITED = "limited"  # refused by a rate
-
-
-class Outcome(NamedTuple):
-    """What happens to a call under one configuration, and the approvals that it needs."""
-
-    kind: OutcomeKind
-    needs: frozenset[tuple[int, frozenset[str]]] = frozenset()
 
 
 @dataclass
@@ -76,6 +48,8 @@ class Replay:
     counts: Counter[str] = field(default_factory=Counter)  # by the keys of CHANGES, and UNKNOWN
     examples: dict[str, deque[Example]] = field(default_factory=lambda: defaultdict(lambda: deque(maxlen=EXAMPLES)))
     hidden: set[str] = field(default_factory=set)  # what conditions needed and the ledger lacks
+    approvals: int = 0  # the calls that really were held
+    spared: int = 0  # those of them that would now run unasked
 
     @property
     def summary(self) -> str:
@@ -94,6 +68,14 @@ class Replay:
             parts.append(f"{count:,} {shortened}")
         return start + " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]])) + "."
 
+    def approvals_spared(self, cause: str = "With this rule") -> str:
+        """Return a sentence about the approvals that would not have been needed, or "" if there are none."""
+        if not self.spared:
+            return ""
+        approvals = "1 approval" if self.approvals == 1 else f"{self.approvals:,} approvals"
+        among = f"last week's {approvals}" if self.period.startswith("last week") else f"the last {approvals}"
+        return f"{cause}, {self.spared:,} of {among} would not have been needed."
+
     @property
     def groups(self) -> list[tuple[str, int, list[Example]]]:
         """Each kind of change that came up: its title, its count and its calls, newest first."""
@@ -108,56 +90,17 @@ class Replay:
         return f"{self.counts[UNKNOWN]:,} cannot be judged: a rule needs {hidden}, which was redacted or not kept."
 
 
-def outcome_of(decision: Decision) -> Outcome:
-    """Reduce a decision to what replay compares."""
-    if decision.refusal:
-        return Outcome(OutcomeKind.REFUSED)
-    needs = frozenset((rule.spec.quorum, frozenset(rule.spec.approvers)) for rule in decision.asks)
-    anyone = {(1, frozenset[str]())}  # Any other approval meets this one too.
-    return Outcome(OutcomeKind.HELD if needs else OutcomeKind.RUNS, needs - anyone)
+class _Reads(NamedTuple):
+    """What the rules that cover one agent and tool read, under either configuration."""
+
+    conditions: set[str]
+    amounts: set[str]
+    traced: bool
+    labels: bool
 
 
-class _Simulation:
-    """One configuration, with the rates' windows as they would have filled under it."""
-
-    def __init__(self, snapshot: ConfigSnapshot) -> None:
-        self._snapshot = snapshot
-        self._windows: dict[tuple[str, str], deque[float]] = {}
-
-    def decide(self, call: Recorded, arguments: Json, assumptions: Assumptions) -> Decision:
-        """Authorize a recorded call under this configuration."""
-        manifest = self._snapshot.tools[call.tool_key].manifest
-        assert manifest
-        facts = CallFacts(call.agent, call.tool_key, manifest, arguments, call.sessions, person=call.person)
-        return authorization.authorize(self._snapshot, facts, call.at, assumptions)
-
-    def count(self, call: Recorded, decisions: Sequence[Decision]) -> list[Outcome]:
-        """Return each possible decision's outcome under the rates. The call uses up a rate only if all of them do."""
-        outcomes = []
-        used = []
-        for decision in decisions:
-            outcome = outcome_of(decision)
-            if not decision.refusal and any(self._is_full(rule, call) for rule in decision.rates):
-                outcome = Outcome(OutcomeKind.LIMITED)
-            outcomes.append(outcome)
-            used.append(decision.rates if outcome.kind in (OutcomeKind.RUNS, OutcomeKind.HELD) else ())
-        for rule in used[0]:
-            if all(rule in rates for rates in used):
-                self._window(rule, call.agent).append(call.at)
-        return outcomes
-
-    def _window(self, rule: Rule, agent: str) -> deque[float]:
-        if (rule.name, agent) not in self._windows:
-            self._windows[rule.name, agent] = deque(maxlen=rule.rate[0])
-        return self._windows[rule.name, agent]
-
-    def _is_full(self, rule: Rule, call: Recorded) -> bool:
-        window = self._window(rule, call.agent)
-        return len(window) == window.maxlen and window[0] + rule.rate[1] > call.at
-
-
-def _conditions_to_replay(snapshots: Sequence[ConfigSnapshot], agent: str, key: str) -> set[str] | None:
-    """Return the conditions that bear on this agent and tool, or None if no call of theirs can change."""
+def _reads_to_replay(snapshots: Sequence[ConfigSnapshot], agent: str, key: str) -> _Reads | None:
+    """Return what the rules read for this agent and tool, or None if no call of theirs can change."""
     terms = []
     covering: list[Rule] = []
     for snapshot in snapshots:
@@ -176,10 +119,12 @@ def _conditions_to_replay(snapshots: Sequence[ConfigSnapshot], agent: str, key: 
                 [(rule.name, rule.spec) for rule in rules],
             )
         )
-    # A rate that stays the same still counts, since the calls that share it may change.
-    if terms[0] == terms[1] and not any(rule.spec.rate for rule in covering):
+    traced, labels = (any(rule.mentions(word) for rule in covering) for word in ("traced", "labels"))
+    # A rule that stays the same still counts if it depends on other calls, since those may change.
+    if terms[0] == terms[1] and not (traced or labels or any(rule.spec.rate or rule.spec.budget for rule in covering)):
         return None
-    return {rule.spec.when for rule in covering if rule.spec.when}
+    conditions = {rule.spec.when for rule in covering if rule.spec.when}
+    return _Reads(conditions, {rule.spec.amount for rule in covering if rule.spec.amount}, traced, labels)
 
 
 def _unknowable(call: Recorded, arguments: Json, conditions: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -196,10 +141,10 @@ def _unknowable(call: Recorded, arguments: Json, conditions: Iterable[str]) -> I
                 yield when, ".".join(("args", *path))
 
 
-def _possible_results(conditions: Sequence[str]) -> list[Assumptions]:
+def _possible_results(conditions: Sequence[str], amounts: Mapping[str, Any]) -> list[Assumptions]:
     """Return every way in which these conditions might have come out."""
     results = itertools.product((True, False, None), repeat=len(conditions))
-    return [Assumptions(dict(zip(conditions, result, strict=True))) for result in results]
+    return [Assumptions({**amounts, **dict(zip(conditions, result, strict=True))}) for result in results]
 
 
 def _change(old: Outcome, new: Outcome) -> str | None:
@@ -209,33 +154,97 @@ def _change(old: Outcome, new: Outcome) -> str | None:
     return "other_approvers" if old.kind == new.kind else new.kind.value
 
 
-def replay(before: ConfigSnapshot, after: ConfigSnapshot, calls: Iterable[Recorded]) -> Replay:
-    """Compare the two configurations on `calls`, which must come oldest first for the rates' sake."""
-    found = Replay()
-    old = _Simulation(before)
-    new = _Simulation(after)
-    old_specs = {rule.name: rule.spec for rule in before.rules}
-    edited = {rule for rule in after.rules if old_specs.get(rule.name) != rule.spec}
-    conditions_of = functools.cache(functools.partial(_conditions_to_replay, (before, after)))
-    for call in calls:
+def _changes(old: Judgement, new: Judgement) -> Iterator[str | None]:
+    """Yield each change that is possible. Budgets that are in the same doubt come out the same way in both."""
+    is_alike = len(old.outcomes) == 1 == len(new.outcomes) or old.budget_state == new.budget_state
+    pairs = zip(old.outcomes, new.outcomes, strict=True) if is_alike else itertools.product(old.outcomes, new.outcomes)
+    return itertools.starmap(_change, pairs)
+
+
+class _Comparison:
+    """Judges calls under both configurations, and adds them to one result."""
+
+    def __init__(self, before: ConfigSnapshot, after: ConfigSnapshot, history: History | None) -> None:
+        self.found = Replay()
+        self._old, self._new = Simulation(before), Simulation(after)
+        self._history = history
+        old_specs = {rule.name: rule.spec for rule in before.rules}
+        self._edited = {rule for rule in after.rules if old_specs.get(rule.name) != rule.spec}
+        self._reads = functools.cache(functools.partial(_reads_to_replay, (before, after)))
+
+    @functools.cached_property
+    def _reads_history_alike(self) -> bool:
+        """Whether both configurations have the same targets, trust and labels."""
+        old, new = (
+            [(key, one.targets_of(key), trust.of(one, key), one.labels_of(key)) for key in sorted(one.tools)]
+            for one in (self._old.snapshot, self._new.snapshot)
+        )
+        return old == new
+
+    def _cases(
+        self, call: Recorded, arguments: Json, reads: _Reads, results: list[Assumptions], hidden: set[str]
+    ) -> list[tuple[Case, Case]]:
+        """Return each possible case under the old configuration with the same under the new, and add to `hidden`."""
+        if not (self._history and (reads.traced or reads.labels)):
+            return [(case, case) for case in map(Case, results)]
+        sides = []
+        for side in (self._old, self._new):
+            traced = self._history.traced(side.snapshot, call, arguments, side.refused) if reads.traced else [False]
+            labels = self._history.labels(side.snapshot, call, side.refused) if reads.labels else [()]
+            hidden.update(["a value or a source for call.traced"] if len(traced) > 1 else ())
+            hidden.update(["an earlier call for session.labels"] if len(labels) > 1 else ())
+            sides.append(list(itertools.product(traced, labels)))
+        is_alike = sides[0] == sides[1] and (len(sides[0]) == 1 or self._reads_history_alike)
+        pairs = [(one, one) for one in sides[0]] if is_alike else list(itertools.product(*sides))
+        return [(Case(result, *old), Case(result, *new)) for result in results for old, new in pairs]
+
+    def add(self, call: Recorded) -> None:
+        found = self.found
         found.calls += 1
-        if (conditions := conditions_of(call.agent, call.tool_key)) is None:
-            continue
+        found.approvals += call.was_held
+        if (reads := self._reads(call.agent, call.tool_key)) is None:
+            return
         arguments = jsontext.loads(call.arguments)
-        unknowable = list(_unknowable(call, arguments, conditions))
-        unknown_conditions = list({when for when, _ in unknowable})
+        unknowable = list(_unknowable(call, arguments, itertools.chain(reads.conditions, reads.amounts)))
+        hidden = {path for _, path in unknowable}
+        conditions = list({source for source, _ in unknowable if source in reads.conditions})
         change: str | None = UNKNOWN
-        if len(unknown_conditions) <= MAX_UNKNOWN_CONDITIONS:
-            cases = _possible_results(unknown_conditions)
-            old_decisions = [old.decide(call, arguments, case) for case in cases]
-            new_decisions = [new.decide(call, arguments, case) for case in cases]
-            changes = set(map(_change, old.count(call, old_decisions), new.count(call, new_decisions)))
-            change = changes.pop() if len(changes) == 1 else UNKNOWN
-            if all(decision.ruling and edited.intersection(decision.ruling.matching) for decision in new_decisions):
-                found.matched += 1
+        if len(conditions) <= MAX_UNKNOWN_CONDITIONS:
+            amounts = {source: 0 for source, _ in unknowable if source in reads.amounts}
+            cases = self._cases(call, arguments, reads, _possible_results(conditions, amounts), hidden)
+            change = self._compare(call, arguments, cases)
         if change:
             found.counts[change] += 1
-            found.examples[change].append(Example(call.id, after.tools[call.tool_key].full_name, call.arguments[:120]))
+            found.spared += call.was_held and change == OutcomeKind.RUNS
+            tool = self._new.snapshot.tools[call.tool_key]
+            found.examples[change].append(Example(call.id, tool.full_name, call.arguments[:120]))
         if change == UNKNOWN:
-            found.hidden.update(path for _, path in unknowable)
-    return found
+            found.hidden.update(hidden or ["an earlier call's amount"])
+
+    def _compare(self, call: Recorded, arguments: Json, cases: Sequence[tuple[Case, Case]]) -> str | None:
+        """Count the call under both configurations, and return its change if that is the same in every case."""
+        old = [self._old.judge(call, arguments, case) for case, _ in cases]
+        new = [self._new.judge(call, arguments, case) for _, case in cases]
+        self._old.count(call, old, cases[0][0])
+        self._new.count(call, new, cases[0][1])
+        if all(one.decision.ruling and self._edited.intersection(one.decision.ruling.matching) for one in new):
+            self.found.matched += 1
+        changes = set(itertools.chain.from_iterable(map(_changes, old, new)))
+        return changes.pop() if len(changes) == 1 else UNKNOWN
+
+
+def replay(
+    before: ConfigSnapshot,
+    after: ConfigSnapshot,
+    calls: Iterable[Recorded],
+    history: History | None = None,
+    earlier: Iterable[Recorded] = (),
+) -> Replay:
+    """Compare the two configurations on `calls`, oldest first. The `earlier` calls only fill the budgets."""
+    comparison = _Comparison(before, after, history)
+    for call in earlier:
+        comparison.add(call)
+    comparison.found = Replay()
+    for call in calls:
+        comparison.add(call)
+    return comparison.found
