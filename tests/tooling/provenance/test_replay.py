@@ -30,7 +30,7 @@ def server(tmp_path_factory):
         session.call("o_fetch", {"url": "https://evil.example"})
         session.call("o_contact", {"name": "Ann"})
         for to in ("bob@x.com", "ann@corp.example", "eve@evil.example", "[redacted]"):
-            session.call("o_send", {"to": [to]}, wait=0)
+            session.call("o_send", {"to": [to], "body": "Hello"}, wait=0)
         for arguments in ({"amount": 60, "fail": True}, {"amount": 60}, {"amount": 50}, {"amount": 40}):
             session.call("o_refund", arguments)
         server.session("bot").call("o_refund", {"amount": 70})
@@ -42,7 +42,7 @@ def words(response):
 
 
 def replayed(server, **fields):
-    return words(server.browser().post("/rules/new?do=replay", data=fields))
+    return words(server.console().post("/new/rule?do=replay", data=fields))
 
 
 def test_a_draft_that_first_sets_targets_trust_and_labels_is_replayed_on_what_came_before(server):
@@ -80,8 +80,8 @@ def test_the_sample_takes_provenance_labels_and_a_time(server):
 
 def test_a_saved_budget_shows_what_is_left_and_a_receipts_test_carries_it(server):
     fields = {"name": "cap", "tools": "o_inbox", "budget": "1/day", "amount": "1", "per": "session", "over": "ask"}
-    server.browser().post(
-        "/rules/new",
+    server.console().post(
+        "/new/rule",
         data=fields | {"mask": "card, iban", "expires": "60", "when": "now > timestamp('2020-01-01T00:00:00Z')"},
     )
     session = server.session("bot")
@@ -90,9 +90,9 @@ def test_a_saved_budget_shows_what_is_left_and_a_receipts_test_carries_it(server
     rule = server.api("GET", "/rules/cap").json()
     assert [rule["settings"][key] for key in ("mask", "expires", "over")] == [["card", "iban"], 60, "ask"]
     assert rule["balances"] == [{"per": "session", "name": session.id, "spent": 2, "left": 0}]
-    assert f"Session {session.id}" in words(server.browser().get("/rules/cap"))
-    assert "a budget of 1/day for each session, then ask; masks card, iban" in words(server.browser().get("/rules"))
-    assert 'value="session" selected' in server.browser().get("/rules/cap/edit").text
+    assert f"Session {session.id}" in words(server.console().get("/rules/cap"))
+    assert "a budget of 1/day for each session, then ask; masks card, iban" in words(server.console().get("/rules"))
+    assert 'value="session" selected' in server.console().get("/rules/cap/edit").text
     toml, notes = server.inside(lambda: receipt_tests.draft(snapshot_store.get_fresh(), Receipt.objects.get(id=held)))
     (test,) = tomllib.loads(toml)["tests"]
     assert (test["spent"], test["expect"], "now" in test, notes) == ({"cap": 1}, "ask", True, [])
