@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from django.conf import settings
 from django.urls import reverse
 
-from tooling.config import replay, sources
+from tooling.config import sources
 from tooling.config.apply import Report
 from tooling.config.files import Applied
 from tooling.core.jsontext import Json
+from tooling.operations import replay
 
 
 def of_file(applied: Applied, *, dry_run: bool = False) -> Json:

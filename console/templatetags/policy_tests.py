@@ -2,8 +2,9 @@
 
 from django import template
 
-from tooling.config import receipt_tests, snapshot_store
+from tooling.config import snapshot_store
 from tooling.models import Receipt
+from tooling.operations import receipt_tests
 
 register = template.Library()
 

@@ -14,7 +14,7 @@ from console.templatetags.links import entry_url
 from console.views import config_edit
 from console.views.base import PageRequest, page, redirect_back
 from tooling import models
-from tooling.config import apply, replay, snapshot_store
+from tooling.config import apply, snapshot_store
 from tooling.core import cel, cel_lint, config_validation, globs, jsontext, rule_preview, validation
 from tooling.core.config_schema import MaskKind, RuleSpec
 from tooling.core.errors import NotFound, RequestError
@@ -22,6 +22,7 @@ from tooling.core.jsontext import Json
 from tooling.core.people import NOBODY
 from tooling.core.roles import Right
 from tooling.core.snapshot import ConfigSnapshot
+from tooling.operations import replay
 
 _LIST_KEYS = ("tools", "agents", "approvers", "mask")
 _ASK_ONLY_KEYS = ("quorum", "approvers", "expires")

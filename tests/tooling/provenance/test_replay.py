@@ -8,8 +8,9 @@ import pytest
 import tomli_w
 
 from tests.support.server import ROOT, Toolcrib
-from tooling.config import receipt_tests, snapshot_store
+from tooling.config import snapshot_store
 from tooling.models import Receipt
+from tooling.operations import receipt_tests
 
 KNOWN = {"tools": ["o_send"], "when": "call.traced", "action": "allow"}
 TOOLS = {"o_send": {"targets": ["to"]}, "o_contact": {"trusted": True, "labels": ["private"]}}

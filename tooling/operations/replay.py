@@ -9,7 +9,6 @@ from django.db.models import QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
-from tooling.config.replay_history import LedgerHistory
 from tooling.core import budgets, ids, jsontext, rule_replay
 from tooling.core.authorization import SessionFacts
 from tooling.core.people import NOBODY, PersonFacts
@@ -18,6 +17,7 @@ from tooling.core.replay_simulation import Recorded
 from tooling.core.rule_replay import Replay
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Person, Receipt, Session
+from tooling.operations.replay_history import LedgerHistory
 
 PERIOD = timedelta(days=7)
 MOST_CALLS = 100_000
