@@ -149,7 +149,7 @@ class Simulation:
             return
         is_admitted = kinds.issubset(_ADMITTED)
         for rule in judgements[0].decision.rates if is_admitted else ():
-            if all(rule in one.decision.rates for one in judgements):
+            if len(judgements) == 1 or all(rule in one.decision.rates for one in judgements):
                 self._counters.count_call(rule, call.counter(rule), call.at)
         for rule in {standing.rule for one in judgements for standing in one.standings}:
             amounts = [next((s.amount for s in one.standings if s.rule is rule), Range(0, 0)) for one in judgements]

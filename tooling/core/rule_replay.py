@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ CHANGES = {
     "other_approvers": "need other approvals",
 }
 UNKNOWN = "unknown"
+_ONE_CASE = [(Case(Assumptions()), Case(Assumptions()))]
 _TITLES = {change: f"would {words}" for change, words in CHANGES.items()} | {UNKNOWN: "cannot be judged"}
 
 
@@ -127,6 +128,10 @@ def _reads_to_replay(snapshots: Sequence[ConfigSnapshot], agent: str, key: str) 
     return _Reads(conditions, {rule.spec.amount for rule in covering if rule.spec.amount}, traced, labels)
 
 
+def _lacks_arguments(call: Recorded, arguments: Json) -> bool:
+    return MASK in call.arguments or (len(arguments) == 1 and next(iter(arguments)) in TRUNCATION_KEYS)
+
+
 def _unknowable(call: Recorded, arguments: Json, conditions: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Yield each condition that reads something the ledger lacks, with what it reads."""
     masked: list[tuple[str | int, ...]] = masked_paths(arguments) if MASK in call.arguments else []
@@ -154,9 +159,11 @@ def _change(old: Outcome, new: Outcome) -> str | None:
     return "other_approvers" if old.kind == new.kind else new.kind.value
 
 
-def _changes(old: Judgement, new: Judgement) -> Iterator[str | None]:
-    """Yield each change that is possible. Budgets that are in the same doubt come out the same way in both."""
-    is_alike = len(old.outcomes) == 1 == len(new.outcomes) or old.budget_state == new.budget_state
+def _changes(old: Judgement, new: Judgement) -> Iterable[str | None]:
+    """Return each change that is possible. Budgets that are in the same doubt come out the same way in both."""
+    if len(old.outcomes) == 1 == len(new.outcomes):
+        return [_change(old.outcomes[0], new.outcomes[0])]
+    is_alike = old.budget_state == new.budget_state
     pairs = zip(old.outcomes, new.outcomes, strict=True) if is_alike else itertools.product(old.outcomes, new.outcomes)
     return itertools.starmap(_change, pairs)
 
@@ -205,6 +212,9 @@ class _Comparison:
         if (reads := self._reads(call.agent, call.tool_key)) is None:
             return
         arguments = jsontext.loads(call.arguments)
+        if not (reads.traced or reads.labels or _lacks_arguments(call, arguments)):  # as for most calls
+            self._note(call, self._compare(call, arguments, _ONE_CASE), ())
+            return
         unknowable = list(_unknowable(call, arguments, itertools.chain(reads.conditions, reads.amounts)))
         hidden = {path for _, path in unknowable}
         conditions = list({source for source, _ in unknowable if source in reads.conditions})
@@ -213,6 +223,10 @@ class _Comparison:
             amounts = {source: 0 for source, _ in unknowable if source in reads.amounts}
             cases = self._cases(call, arguments, reads, _possible_results(conditions, amounts), hidden)
             change = self._compare(call, arguments, cases)
+        self._note(call, change, hidden)
+
+    def _note(self, call: Recorded, change: str | None, hidden: Collection[str]) -> None:
+        found = self.found
         if change:
             found.counts[change] += 1
             found.spared += call.was_held and change == OutcomeKind.RUNS

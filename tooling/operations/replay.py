@@ -1,12 +1,12 @@
 """Replay the ledger's recent calls under a changed configuration."""
 
 import functools
-import math
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
-from django.db.models import QuerySet, TextField
-from django.db.models.functions import Cast
+from django.db.models import Case, IntegerField, JSONField, Q, QuerySet, TextField, When
+from django.db.models.functions import Cast, JSONArray
 from django.utils import timezone
 
 from tooling.core import budgets, ids, jsontext, rule_replay
@@ -54,36 +54,53 @@ def _recorded(receipts: QuerySet[Receipt]) -> Iterator[Recorded]:
         found = Person.objects.filter(username=name).first() if name else None
         return found.facts if found else NOBODY
 
+    is_plain = Q(state=State.SUCCEEDED, approval__isnull=True)
     rows = receipts.order_by("id").values_list(
-        *("id", "created_at", "agent", "tool_key", "state", "error_code"),
-        *("session_id", "session__label", "user", "session__parent", "person"),
+        *("id", "created_at", "agent", "tool_key", "session_id", "session__label", "user", "session__parent"),
+        *("person", "key_id"),
         Cast("arguments", TextField()),  # Most are never parsed.
-        Cast("approval", TextField()),
-        *("version", "step", "key_id", "in_doubt"),
-        # As text, since only a few calls need these times, and parsing them all would slow every replay.
-        *(Cast(name, TextField()) for name in ("started_at", "finished_at")),
+        Case(When(~is_plain, then=JSONArray(*map(_as_text, _Ending._fields))), output_field=JSONField()),
     )
     for row in rows[:MOST_CALLS].iterator(200):
-        id, at, agent, key, state, code, session, label, user, parent, name, arguments, approval = row[:13]
-        version, step, key_id, in_doubt, started, finished = row[13:]
-        edit = None
-        if version > 1:  # The rules judged what the agent sent, and not what an approver made of it.
-            edit = _seconds(started or finished, at), arguments
-            arguments = jsontext.dumps(jsontext.loads(approval)["edit"]["original"])
-        was_admitted = state != State.REFUSED or step > 0
-        reached_rules = state != State.REFUSED or code in _REFUSALS_BY_RULES
-        was_denied = state in (State.DENIED, State.EXPIRED) or code == "denied"
-        failed = not was_denied and (state == State.FAILED or (was_admitted and state in NOT_RUN and not in_doubt))
-        yield Recorded(
-            *(id, at.timestamp(), agent, key if reached_rules else "", arguments),
-            (SessionFacts(session, label, user or ""), *lineage(parent)),
-            person(name),
-            key_id or "",
-            was_admitted and '"needs"' in (approval or ""),
-            _seconds(finished, at) if failed else math.inf,
-            _seconds(finished, at) if was_denied else math.inf,
-            edit,
+        id, at, agent, key, session, label, user, parent, name, key_id, arguments, ending = row
+        sessions = (SessionFacts(session, label, user or ""), *lineage(parent))
+        call = Recorded(id, at.timestamp(), agent, key, arguments, sessions, person(name), key_id or "")
+        yield _with_ending(call, _Ending(*ending), at) if ending else call
+
+
+class _Ending(NamedTuple):
+    """The columns, as text, of a call that was held or did not succeed. Most calls need none of them."""
+
+    state: str
+    error_code: str
+    approval: str | None
+    version: str
+    step: str
+    in_doubt: str
+    started_at: str | None
+    finished_at: str | None
+
+
+def _as_text(column: str) -> Cast:
+    return Cast(Cast(column, IntegerField()) if column == "in_doubt" else column, TextField())
+
+
+def _with_ending(call: Recorded, ending: _Ending, at: datetime) -> Recorded:
+    """Add whether the call reached the rules, was held or edited, and gave its amounts back."""
+    state, code = ending.state, ending.error_code
+    if state == State.REFUSED and code not in _REFUSALS_BY_RULES:
+        call = call._replace(tool_key="")
+    if int(ending.version) > 1:  # The rules judged what the agent sent, and not what an approver made of it.
+        original = jsontext.dumps(jsontext.loads(ending.approval or "")["edit"]["original"])
+        call = call._replace(
+            arguments=original, edit=(_seconds(ending.started_at or ending.finished_at, at), call.arguments)
         )
+    was_admitted = state != State.REFUSED or int(ending.step) > 0
+    if state in (State.DENIED, State.EXPIRED) or code == "denied":
+        call = call._replace(denied_at=_seconds(ending.finished_at, at))
+    elif state == State.FAILED or (was_admitted and state in NOT_RUN and not int(ending.in_doubt)):
+        call = call._replace(failed_at=_seconds(ending.finished_at, at))
+    return call._replace(was_held=was_admitted and '"needs"' in (ending.approval or ""))
 
 
 def _seconds(stored: str | None, default: datetime) -> float:
