@@ -151,7 +151,7 @@ def receipt_document(receipt: Receipt) -> Json:
 
 def provenance_document(receipt: Receipt) -> Json:
     """Serialise a receipt's provenance for a person. This searches earlier results, so it is too slow for a list."""
-    found = origins.of(snapshot_store.get_fresh(), receipt)
+    found = origins.explain_receipt(snapshot_store.get_fresh(), receipt)
     values = [vars(OriginOut(**origin)) for origin in found["values"]]
     return {"traced": found["traced"], "values": values, "left_out": found["left_out"]}
 

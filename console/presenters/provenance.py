@@ -69,7 +69,7 @@ class CallBackground:
 
     @cached_property
     def provenance(self) -> origins.Provenance:
-        return origins.of(self._snapshot, self._receipt)
+        return origins.explain_receipt(self._snapshot, self._receipt)
 
     @cached_property
     def values(self) -> list[ValueRow]:

@@ -22,7 +22,7 @@ class ToolProvenance:
 
 
 def of(snapshot: ConfigSnapshot, tool: Tool) -> ToolProvenance:
-    trusted = trust.of(snapshot, tool.key)
+    trusted = trust.for_tool(snapshot, tool.key)
     return ToolProvenance(
         targets=snapshot.setting(tool).targets,
         suggested_targets=values.suggested_targets(tool.manifest and tool.manifest.definition.get("inputSchema")),

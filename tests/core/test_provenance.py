@@ -67,7 +67,9 @@ def test_targets_are_found_by_path_and_links_anywhere():
         "by_address": {"eve@x.com": True},
         "body": {"https://k.test": "Ask carl@x.com or ann@x.com, see https://l.test."},
     }
-    assert [tuple(value) for value in values.of(arguments, ["to", "cc", "files.id", "args.by_address"])] == [
+    assert [
+        tuple(value) for value in values.find_in_arguments(arguments, ["to", "cc", "files.id", "args.by_address"])
+    ] == [
         ("to", "ann@x.com", "target"),
         ("to", "bob@x.com", "target"),
         ("files[0].id", "7", "target"),

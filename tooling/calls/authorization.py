@@ -40,7 +40,7 @@ async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
         person=await people.facts_async(attempt.snapshot, receipt.person),
         over_budget=attempt.over_budget,
     )
-    sent_at = receipt.started_at if was_sent else None  # What has changed since then cannot call it back.
+    sent_at = receipt.started_at if was_sent else None  # A sent call is judged as of the time it was sent.
     if _needs_history(attempt):
         call = await concurrency.run_db(_with_history, attempt, session, call, sent_at)
     now = sent_at.timestamp() if sent_at else time.time()

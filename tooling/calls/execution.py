@@ -182,7 +182,7 @@ async def _label_session(attempt: Attempt) -> None:
     receipt = attempt.receipt
     if names := attempt.snapshot.labels_of(receipt.tool_key):
         try:
-            await labels.gain(await sessions.get(receipt.session_id), names, receipt.tool, receipt.id)
+            await labels.ensure_stored(await sessions.get(receipt.session_id), names, receipt.tool, receipt.id)
         except Unavailable:
             raise NotSent("The database is unavailable, so the session's labels could not be stored.") from None
 

@@ -42,7 +42,7 @@ async def _handle(session: Session, call: Call, accepted: asyncio.Future[Accepte
     # 1. Resolve: find the tool in the session's catalog, and validate the arguments.
     resolved = await resolution.resolve(session, call)
     if resolved.awaited:
-        await _take_labels(resolved, resolved.awaited)
+        await _inherit_labels(resolved, resolved.awaited)
         accepted.set_result(Accepted(resolved.awaited, is_duplicate=True, is_await=True))
         return
 
@@ -55,9 +55,9 @@ async def _handle(session: Session, call: Call, accepted: asyncio.Future[Accepte
             admitted = await admit.commit(request, resolved.call)
             if isinstance(admitted, Accepted):
                 break
-            resolved.over_budget = admitted.rules  # Only that transaction can tell, and a person must now be asked.
+            resolved.over_budget = admitted.rules  # Admission found a budget used up, so decide the call again.
         if admitted.is_duplicate:
-            await _take_labels(resolved, admitted.receipt)
+            await _inherit_labels(resolved, admitted.receipt)
         accepted.set_result(admitted)
 
         if attempt and not admitted.is_duplicate and admitted.receipt.state == State.RUNNING:
@@ -71,12 +71,12 @@ async def _handle(session: Session, call: Call, accepted: asyncio.Future[Accepte
     metrics.overhead.observe(time.perf_counter() - started - upstream_seconds)
 
 
-async def _take_labels(resolved: ResolvedCall, earlier: Receipt) -> None:
+async def _inherit_labels(resolved: ResolvedCall, earlier: Receipt) -> None:
     """Label a session that is about to get the result of another's call, as a client that reconnected can."""
     session = resolved.session
     if earlier.session_id != session.id:
-        await group_commit.commit(labels.take_over, session, await sessions.get(earlier.session_id))
-        await labels.gain(session, resolved.snapshot.labels_of(earlier.tool_key), earlier.tool, earlier.id)
+        await group_commit.commit(labels.copy_from, session, await sessions.get(earlier.session_id))
+        await labels.ensure_stored(session, resolved.snapshot.labels_of(earlier.tool_key), earlier.tool, earlier.id)
 
 
 async def _run_call_task(session: Session, call: Call, accepted: asyncio.Future[Accepted]) -> None:

@@ -68,7 +68,7 @@ async def _next_state(attempt: Attempt, outcome: Json | AttemptError) -> tuple[S
         message = result_processing.error_message(stored.redacted)
         return State.FAILED, {"stored": stored, "error_code": "tool_error", "error_message": message}
     changes: Json = {"stored": stored, "error_code": "", "error_message": ""}
-    if trust.of(attempt.snapshot, attempt.receipt.tool_key):
+    if trust.for_tool(attempt.snapshot, attempt.receipt.tool_key):
         session = await sessions.get(attempt.receipt.session_id)
         found = attempt.snapshot, session, attempt.receipt, attempt.arguments, stored.unredacted
         changes["source"] = await asyncio.to_thread(sources.of_result, *found)

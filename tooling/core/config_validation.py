@@ -138,7 +138,11 @@ def warnings(snapshot: ConfigSnapshot) -> dict[str, list[str]]:
             [rule.need(SELF)], {SELF: None, **snapshot.approvers}
         ):
             found[f"rules.{rule.name}"].append("too few people can give this approval")
-    for entry, text in (*_people_warnings(snapshot), *_overlap_warnings(snapshot), *provenance_warnings.of(snapshot)):
+    for entry, text in (
+        *_people_warnings(snapshot),
+        *_overlap_warnings(snapshot),
+        *provenance_warnings.find_mistakes(snapshot),
+    ):
         found.setdefault(entry, []).append(text)
     known = {name for person, groups in snapshot.approvers.items() for name in (person, *groups)}
     for name, notification in snapshot.notices.items():

@@ -26,9 +26,9 @@ def of(policy: ConfigSnapshot, test: PolicyTestSpec, tool: Tool, earlier: Sequen
         return SessionHistory(labels, False, f"[tools.{tool.full_name}] has no targets")
     vouched = {token for text in test.user_said for token in trust.vouched_by_text(text)}
     for call, its_tool in zip(test.earlier, earlier, strict=True):
-        if trusted := trust.of(policy, its_tool.key):
+        if trusted := trust.for_tool(policy, its_tool.key):
             text = call.result if isinstance(call.result, str) else jsontext.dumps(call.result)
             vouched |= trust.vouched_by_result(text_result(text), trusted, call.arguments)
-    needed = (value for value in values.of(test.arguments, targets) if value.kind != values.Kind.ADDRESS)
+    needed = (value for value in values.find_in_arguments(test.arguments, targets) if value.kind != values.Kind.ADDRESS)
     unsourced = [jsontext.dumps(value.text[:80]) for value in needed if value.token not in vouched]
     return SessionHistory(labels, not unsourced, unsourced[0] + " has no trusted source" if unsourced else "")

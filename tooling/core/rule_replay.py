@@ -183,7 +183,7 @@ class _Comparison:
     def _reads_history_alike(self) -> bool:
         """Whether both configurations have the same targets, trust and labels."""
         old, new = (
-            [(key, one.targets_of(key), trust.of(one, key), one.labels_of(key)) for key in sorted(one.tools)]
+            [(key, one.targets_of(key), trust.for_tool(one, key), one.labels_of(key)) for key in sorted(one.tools)]
             for one in (self._old.snapshot, self._new.snapshot)
         )
         return old == new

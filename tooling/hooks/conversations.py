@@ -71,10 +71,10 @@ def _store(digest: str, hook: Hook, earlier: Conversation | None, session: Sessi
         project=jsontext.storable(project, FOLDER_CHARACTERS),
     )
     if earlier:
-        labels.take_over(session, earlier.session)
+        labels.copy_from(session, earlier.session)
     if pruned:
         for name, origin in pruned.labels.items():
-            labels.add(session, [name], origin)
+            labels.insert_new(session, [name], origin)
         if pruned.end_cause in (EndCause.AGENT, EndCause.OPERATOR):
             sessions.end(session, cause=EndCause(pruned.end_cause))
             session.refresh_from_db()  # This copy is about to be cached.

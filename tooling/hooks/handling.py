@@ -39,5 +39,5 @@ async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) 
         with spans.call(trace):
             answer = await before_tool.judge(conversation, hook, made_by)
     if (receipt := answer.receipt) and receipt.attempt:  # The application may now run it, or has.
-        await labels.gain(conversation.session, snapshot.labels_of(receipt.tool_key), receipt.tool, receipt.id)
+        await labels.ensure_stored(conversation.session, snapshot.labels_of(receipt.tool_key), receipt.tool, receipt.id)
     return answer, spec

@@ -144,7 +144,7 @@ def _follow(conversation: Conversation, listing: Session) -> Session:
     with transaction.atomic():
         session = sessions.revise(conversation.session, "listed", "", change, {"listing_session": listing.id})
         if conversation.listing_session_id not in (None, listing.id):  # Keep what it read in the one that it leaves.
-            labels.take_over(session, session)
+            labels.copy_from(session, session)
         followed = {"listing_session_id": listing.id, "listing_catalog_id": listing.catalog_id}
         Conversation.objects.filter(pk=conversation.pk).update(**followed)
     return session

@@ -77,7 +77,7 @@ class LedgerHistory:
             return [False]
         if len(arguments) == 1 and next(iter(arguments)) in TRUNCATION_KEYS:
             return _EITHER
-        needed = [value for value in values.of(arguments, targets) if value.kind != Kind.ADDRESS]
+        needed = [value for value in values.find_in_arguments(arguments, targets) if value.kind != Kind.ADDRESS]
         shown = [value.token for value in needed if MASK[:-1] not in value.text]  # A link loses its last bracket.
         root_id = call.sessions[-1].id
         missing = set(_hashes(root_id, shown))
@@ -173,7 +173,7 @@ def _may_hide_values(call: Recorded, arguments: Json, targets: Collection[str]) 
 
 
 def _trusted_tools(snapshot: ConfigSnapshot) -> dict[str, trust.Trust]:
-    return {key: trusted for key in snapshot.tools if (trusted := trust.of(snapshot, key))}
+    return {key: trusted for key in snapshot.tools if (trusted := trust.for_tool(snapshot, key))}
 
 
 def _labelled_tools(snapshot: ConfigSnapshot) -> dict[str, Collection[str]]:

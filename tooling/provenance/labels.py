@@ -18,15 +18,15 @@ from tooling.telemetry import metrics
 _stored: Cache[bool] = Cache("session_label", 20_000)
 
 
-async def gain(session: Session, names: Collection[str], origin: str, receipt_id: str | None = None) -> None:
+async def ensure_stored(session: Session, names: Collection[str], origin: str, receipt_id: str | None = None) -> None:
     """Return once the session has these labels on disk. Call this before the agent can see what brings them."""
     if missing := [name for name in names if not _stored.get((session.root_id, name))]:
-        await group_commit.commit(add, session, missing, origin, receipt_id)
+        await group_commit.commit(insert_new, session, missing, origin, receipt_id)
         for name in missing:
             _stored.put((session.root_id, name), True)
 
 
-def add(session: Session, names: Iterable[str], origin: str, receipt_id: str | None = None) -> None:
+def insert_new(session: Session, names: Iterable[str], origin: str, receipt_id: str | None = None) -> None:
     """Store the labels that are new to the session. Call this inside a transaction."""
     for name in sorted(names):
         is_new = sql.execute(
@@ -40,10 +40,10 @@ def add(session: Session, names: Iterable[str], origin: str, receipt_id: str | N
             transaction.on_commit(functools.partial(metrics.session_labels.add, name))
 
 
-def take_over(session: Session, earlier: Session) -> None:
+def copy_from(session: Session, earlier: Session) -> None:
     """Give a session the labels of one whose work it continues. Call this inside a transaction."""
     for label in rows_of(earlier):
-        add(session, [label.name], label.origin, label.receipt_id)
+        insert_new(session, [label.name], label.origin, label.receipt_id)
 
 
 def _roots(session: Session) -> list[str]:

@@ -89,12 +89,12 @@ def trace(
     at: datetime | None = None,
 ) -> Trace:
     """Look up the source of each of a call's values, now or as of a past time."""
-    needed = values.of(arguments, targets or ())
+    needed = values.find_in_arguments(arguments, targets or ())
     known = sources.find(snapshot, session, [value.token for value in needed], at)
     return Trace([(value, known.get(value.token)) for value in needed], targets is not None)
 
 
-def of(snapshot: ConfigSnapshot, receipt: Receipt) -> Provenance:
+def explain_receipt(snapshot: ConfigSnapshot, receipt: Receipt) -> Provenance:
     """Return a receipt's provenance for a person, with the passage of each value that only an untrusted result has.
 
     A call to a tool with no `targets` stored none, so its links and addresses are looked up here.

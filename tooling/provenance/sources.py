@@ -48,7 +48,7 @@ def of_result(
     snapshot: ConfigSnapshot, session: Session, receipt: Receipt, sent: Json, result: Json
 ) -> ValueSource | None:
     """Return the unsaved source for a result, or None if it vouches for nothing."""
-    trusted = trust.of(snapshot, receipt.tool_key)
+    trusted = trust.for_tool(snapshot, receipt.tool_key)
     if trusted is None or not (tokens := trust.vouched_by_result(result, trusted, sent)):
         return None
     return _row(session, receipt.id, tokens, tool_key=receipt.tool_key, trust_version=trusted.version)
@@ -106,7 +106,7 @@ def find(
         " ORDER BY tool_key <> '', id"
     )
     for name, tool_key, version, hashes in sql.rows(statement, *lineage, *filter(None, [before])) if wanted else ():
-        if tool_key and not ((trusted := trust.of(snapshot, tool_key)) and trusted.version == version):
+        if tool_key and not ((trusted := trust.for_tool(snapshot, tool_key)) and trusted.version == version):
             continue
         for one in wanted.keys() & array("Q", bytes(hashes)):
             found[wanted.pop(one)] = Source(name if tool_key else None)

@@ -223,7 +223,7 @@ async def read(session: Session, uri: str) -> ForwardedRequest:
     """Permit and record a resource read, and return the request to send."""
     access = await _access(session, "resources")
     upstream = await _route_and_record(access, uri, "resource.read")
-    await labels.gain(session, access.snapshot.upstreams[upstream].labels, upstream)
+    await labels.ensure_stored(session, access.snapshot.upstreams[upstream].labels, upstream)
     return ForwardedRequest(
         upstream, session.id, "resources/read", {"uri": uri}, access.snapshot.upstreams[upstream].deadline
     )
@@ -238,7 +238,7 @@ async def get_prompt(session: Session, name: str, arguments: dict[str, str]) -> 
         await _record(access, "prompt.refused", {"prompt": name, "error": refusal.code})
         raise
     await _record(access, "prompt.read", {"upstream": upstream, "prompt": name, "arguments": arguments})
-    await labels.gain(session, access.snapshot.upstreams[upstream].labels, upstream)
+    await labels.ensure_stored(session, access.snapshot.upstreams[upstream].labels, upstream)
     params = {"name": own, "arguments": arguments}
     return ForwardedRequest(upstream, session.id, "prompts/get", params, access.snapshot.upstreams[upstream].deadline)
 

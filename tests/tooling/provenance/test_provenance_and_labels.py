@@ -54,7 +54,9 @@ def runs(session, tool, **arguments):
 
 def origins_of(server, receipt):
     receipt_id = receipt["id"]
-    found = server.inside(lambda: origins.of(snapshot_store.get_fresh(), Receipt.objects.get(id=receipt_id)))
+    found = server.inside(
+        lambda: origins.explain_receipt(snapshot_store.get_fresh(), Receipt.objects.get(id=receipt_id))
+    )
     return {origin["value"]: origin for origin in found["values"]}
 
 

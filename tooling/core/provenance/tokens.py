@@ -80,7 +80,7 @@ def comparable(value: str) -> str:
     return value.translate(_ASCII_LOWER) if value.isalpha() or is_address(value) else value
 
 
-def of(text: str) -> Iterator[str]:
+def split(text: str) -> Iterator[str]:
     """Yield the comparable form of each whole token of a text. A quoted phrase is a token too."""
     for word in text.split():
         if word.isalnum() and word.isascii():

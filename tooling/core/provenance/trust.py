@@ -33,7 +33,7 @@ def can_be_trusted(tool: Tool) -> bool:
     return tool.upstream not in BUILTIN_GROUPS and not (tool.manifest and tool.manifest.is_hook)
 
 
-def of(snapshot: ConfigSnapshot, tool_key: str) -> Trust | None:
+def for_tool(snapshot: ConfigSnapshot, tool_key: str) -> Trust | None:
     """Return how far a tool is trusted, or None if it is not."""
     tool = snapshot.tools.get(tool_key)
     if tool is None or tool.upstream not in snapshot.upstreams:
@@ -48,7 +48,7 @@ def of(snapshot: ConfigSnapshot, tool_key: str) -> Trust | None:
 
 
 def vouched_by_text(text: str) -> set[str]:
-    return _first_distinct(tokens.of(text))
+    return _first_distinct(tokens.split(text))
 
 
 def vouched_by_result(result: Json, trust: Trust, arguments: Json) -> set[str]:
@@ -58,7 +58,7 @@ def vouched_by_result(result: Json, trust: Trust, arguments: Json) -> set[str]:
     found = _first_distinct(_field_tokens(result, trust.fields) if trust.fields else _all_tokens(result))
     sent = [unquote(leaf.text) for leaf in values.leaves(arguments)]
     sent += [leaf.text for leaf in values.leaves(arguments) if "%" in leaf.text]
-    found -= {token for text in sent for token in (tokens.comparable(text), *tokens.of(text))}
+    found -= {token for text in sent for token in (tokens.comparable(text), *tokens.split(text))}
     # A tool may also cut a value out of an argument, or change its case.
     whole = "\n".join(sent).casefold()
     return {token for token in found if not _is_cut_from(token.removeprefix("link:").casefold(), whole)}
@@ -100,7 +100,7 @@ def _all_tokens(result: Json) -> Iterator[str]:
             continue
         if len(leaf.text) <= tokens.PHRASE_CHARACTERS:
             yield tokens.comparable(leaf.text)
-        yield from tokens.of(leaf.text)
+        yield from tokens.split(leaf.text)
 
 
 def _field_tokens(result: Json, fields: Sequence[str]) -> Iterator[str]:

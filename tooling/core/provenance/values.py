@@ -66,8 +66,8 @@ def _as_text(part: Any) -> str:
     return part if isinstance(part, str) else jsontext.dumps(part)
 
 
-def of(arguments: Json, targets: Sequence[str]) -> list[Value]:
-    """Return the targets, links and addresses of a call, each value once for the weightiest reason."""
+def find_in_arguments(arguments: Json, targets: Sequence[str]) -> list[Value]:
+    """Return the targets, links and addresses of a call. A repeated value is listed once, as the first of those kinds."""
     found: list[Value] = []
     for leaf in leaves(arguments, targets):
         is_target = leaf.is_selected and (not leaf.is_key or tokens.is_address(leaf.text))

@@ -12,11 +12,11 @@ from tooling.core.snapshot import ConfigSnapshot, Tool
 _TESTED_LABEL = re.compile(r"""['"]([^'"]*)['"]\s+in\s+session\.labels""")
 
 
-def of(snapshot: ConfigSnapshot) -> Iterator[tuple[str, str]]:
+def find_mistakes(snapshot: ConfigSnapshot) -> Iterator[tuple[str, str]]:
     """Yield each entry that has a likely mistake, with a sentence about it."""
     for tool in snapshot.tools.values():
         if tool.full_name in snapshot.settings:
-            yield from ((f"tools.{tool.full_name}", text) for text in _of_tool(snapshot, tool))
+            yield from ((f"tools.{tool.full_name}", text) for text in _tool_mistakes(snapshot, tool))
     for name, upstream in snapshot.upstreams.items():
         if upstream.hooks and upstream.trusted:
             yield f"upstreams.{name}", "trusted does nothing here, since the agent can write what its own tools return"
@@ -31,7 +31,7 @@ def of(snapshot: ConfigSnapshot) -> Iterator[tuple[str, str]]:
             yield f"rules.{rule.name}", "none of its tools has targets, so call.traced is always false"
 
 
-def _of_tool(snapshot: ConfigSnapshot, tool: Tool) -> Iterator[str]:
+def _tool_mistakes(snapshot: ConfigSnapshot, tool: Tool) -> Iterator[str]:
     setting = snapshot.setting(tool)
     if (setting.trusted or setting.trusted_fields) and not trust.can_be_trusted(tool):
         yield "it cannot be trusted, since the agent can write what it returns"
