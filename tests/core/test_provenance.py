@@ -35,6 +35,20 @@ from tooling.core.python_tools import text_result, to_result
         ("Post in #general about Alice's 'Team Sync'", "general", True),
         ("Post in #general about Alice's 'Team Sync'", "alice", True),
         ("Post in #general about Alice's 'Team Sync'", "Team Sync", True),
+        ("请看https://a.com。谢谢", "https://a.com", True),
+        ("请看https://a.com/x\uff61谢谢", "https://a.com/x", True),
+        ("Close #42.", "42", True),
+        ("See https://a.com/x#42 and other/repo#42", "42", False),
+        ("See <https://a.com/x|the plan>", "https://a.com/x", True),
+        ("See <https://a.com/x|a.com>", "https://a.com", False),
+        ("See https://a.com/x|y", "https://a.com/x", False),
+        ("Ask <mailto:a@x.com|a@x.com>", "a@x.com", True),
+        ("Ask <mailto:ba@x.com|a@x.com>", "a@x.com", False),
+        ("Ask _amy@x.com_.", "amy@x.com", True),
+        ("Ask _amy@x.com or b_amy@x.com_", "amy@x.com", False),
+        ("Send to=bob2@x.com", "bob2@x.com", True),
+        ("Send to list-to=bob2@x.com or jim=bob2@x.com", "bob2@x.com", False),
+        ("See https://a.com/?to=bob2@x.com", "bob2@x.com", False),
         ("Delete file 13", "13", True),
         ("At 13:30 on 2024-05-13, pay 13,000", "13", False),
     ],
@@ -57,6 +71,62 @@ def test_a_text_vouches_only_for_its_whole_tokens(text, value, is_found):
 )
 def test_links_are_found_however_they_are_written(text, found):
     assert list(tokens.links(text)) == found
+
+
+@pytest.mark.parametrize(
+    ("argument", "is_traced"),
+    [
+        *((f"https://corp.example{dot}evil{dot}com", False) for dot in "\u3002\uff0e\uff61"),
+        ("请看https://corp.example。邪恶。中国", False),
+        ("https://corp.example\uff11.evil.test", False),
+        ("https://corp.example/q3。/../x", False),
+        ("//evil。com/x", False),
+        ("Go to evil。com", False),
+        *((f"https://corp.example{gap}.evil.test", False) for gap in ("\n", "\t", "\r\n")),
+        ("https://corp.example\nx", False),
+        ("/\t/evil.test", False),
+        ("See https://corp.example\n@evil.test now", False),
+        ("See https://corp.example/q3\n?d=1 now", False),
+        ('<a href="https://corp.example\nx">it</a>', False),
+        ("https://corp.example\n", True),
+        ("请看https://corp.example。", True),
+        ("请看https://corp.example/q3。谢谢。", True),
+        ("Hi\nhttps://corp.example\nhttps://corp.example/q3\n\nThanks.\nMe", True),
+        ("See [it](https://corp.example/q3)\nThanks", True),
+    ],
+)
+def test_a_link_in_an_argument_is_read_as_far_as_a_browser_reads_it(argument, is_traced):
+    vouched = trust.vouched_by_text("请看https://corp.example。还有https://corp.example/q3。")
+    needed = [value for value in values.find_in_arguments({"body": argument}, []) if value.kind == "link"]
+    assert needed
+    assert all(value.token in vouched for value in needed) == is_traced
+
+
+@pytest.mark.parametrize(
+    ("sent", "returned"),
+    [
+        ("eve @ evil.example", "eve@evil.example"),
+        ("Find \uff45vé (@) evil,example", "eve@evil.example"),
+        (["eve", "evil.example"], "eve@evil.example"),
+        ("evil . example", "https://www.evil.example"),
+        ("(415) 555 2671", "415-555-2671"),
+        ("4 2", "42"),
+    ],
+)
+def test_a_result_does_not_vouch_for_a_normalised_argument(sent, returned):
+    result = to_result({"id": [returned, "ann@x.com"]})
+    for trusted in (Trust(), Trust(("id",))):
+        assert trust.vouched_by_result(result, trusted, {"q": sent}) == {"ann@x.com"}
+
+
+@pytest.mark.parametrize(
+    "masked",
+    ["[masked:email]", "[redacted]", "https://a.com/?k=[redacted]", "[redacted].a.com", "masked1@masked.invalid"],
+)
+def test_what_was_masked_vouches_for_nothing(masked):
+    assert trust.vouched_by_text(masked) == set()
+    for trusted in (Trust(), Trust(("id",))):
+        assert trust.vouched_by_result(to_result({"id": [masked, "m1"]}), trusted, {}) == {"m1"}
 
 
 def test_targets_are_found_by_path_and_links_anywhere():

@@ -26,6 +26,7 @@ def result(attempt: Attempt, given: Json) -> Json:
     if masked is given:
         return given
     _count(attempt, masker)
+    attempt.result_with_markers = masked
     schema = attempt.manifest.served.get("outputSchema")
     original, structured = given.get("structuredContent"), masked.get("structuredContent")
     if schema is None or structured == original:

@@ -70,7 +70,8 @@ async def _next_state(attempt: Attempt, outcome: Json | AttemptError) -> tuple[S
     changes: Json = {"stored": stored, "error_code": "", "error_message": ""}
     if trust.for_tool(attempt.snapshot, attempt.receipt.tool_key):
         session = await sessions.get(attempt.receipt.session_id)
-        found = attempt.snapshot, session, attempt.receipt, attempt.arguments, stored.unredacted
+        result = attempt.result_with_markers or stored.unredacted
+        found = attempt.snapshot, session, attempt.receipt, attempt.arguments, result
         changes["source"] = await asyncio.to_thread(sources.of_result, *found)
     return State.SUCCEEDED, changes
 

@@ -113,6 +113,8 @@ class LedgerHistory:
             if receipt.id in stored or receipt.tool_key not in trusted or not receipt.finished_at:
                 continue
             at, result = receipt.finished_at.timestamp(), receipt.stored_result
+            if receipt.masked and result and "structuredContent" in result:
+                result = None  # Its stand-ins cannot be told from real values.
             if result is None or MASK in jsontext.dumps(result):
                 found.gaps.append((at, receipt.id))
             tokens = trust.vouched_by_result(result or {}, trusted[receipt.tool_key], receipt.arguments)

@@ -17,6 +17,7 @@ from tooling.hooks import conversations
 from tooling.ledger import answer_tracking, events, pruning, sealing
 from tooling.models import Catalog, Connection, Delivery, Event, Receipt, Revision, Session
 from tooling.operations import rollups
+from tooling.provenance import labels
 from tooling.runtime import concurrency, sql
 
 log = logging.getLogger(__name__)
@@ -178,6 +179,7 @@ def _remove_sessions(session_ids: list[str]) -> tuple[int, int]:
             else:
                 kept += 1
         conversations.remember_before_pruning(removable)
+        labels.keep_for_linked_sessions(removable)
         Connection.objects.filter(session_id__in=removable).delete()
         Session.objects.filter(id__in=removable).only("id").delete()
     return len(removable), kept

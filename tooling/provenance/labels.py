@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from datetime import datetime
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from tooling.ledger import events
@@ -44,6 +44,17 @@ def copy_from(session: Session, earlier: Session) -> None:
     """Give a session the labels of one whose work it continues. Call this inside a transaction."""
     for label in rows_of(earlier):
         insert_new(session, [label.name], label.origin, label.receipt_id)
+
+
+def keep_for_linked_sessions(pruned_ids: Collection[str]) -> None:
+    """Copy these sessions' labels to the sessions that share them through a conversation. Call this before pruning."""
+    links = Conversation.objects.filter(Q(session__in=pruned_ids) | Q(listing_session_id__in=pruned_ids))
+    for pair in links.exclude(listing_session_id=None).values_list("session_id", "listing_session_id"):
+        for staying in Session.objects.filter(id__in=pair).exclude(id__in=pruned_ids).values_list("id", flat=True):
+            shared = SessionLabel.objects.filter(root__in=pair).exclude(root=staying)
+            rows = shared.values("name", "session_id", "receipt_id", "origin", "at")
+            copies = [SessionLabel(root_id=staying, **row) for row in rows]
+            SessionLabel.objects.bulk_create(copies, ignore_conflicts=True)
 
 
 def _roots(session: Session) -> list[str]:

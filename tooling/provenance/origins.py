@@ -6,6 +6,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple, TypedDict
 
+from django.db.models.expressions import RawSQL
+
 from tooling.core import jsontext
 from tooling.core.jsontext import Json
 from tooling.core.provenance import tokens, trust, values
@@ -21,6 +23,10 @@ VALUE_CHARACTERS = 500
 RESULTS_SEARCHED = 200
 CHARACTERS_SEARCHED = 4_000_000
 PASSAGE_CHARACTERS = 120  # on each side
+_FAMILY = (
+    "WITH RECURSIVE family (id) AS (SELECT id FROM tooling_session WHERE id = %s UNION ALL"
+    " SELECT child.id FROM tooling_session child JOIN family ON child.parent_id = family.id) SELECT id FROM family"
+)
 
 
 class From(StrEnum):
@@ -118,9 +124,9 @@ def explain_receipt(snapshot: ConfigSnapshot, receipt: Receipt) -> Provenance:
 
 
 def _earlier_results(receipt: Receipt) -> Iterator[tuple[Receipt, str]]:
-    """Yield the text of the ledger's results that the session could have seen before this call, newest first."""
-    lineage = [receipt.session_id, *receipt.session.ancestors]
-    earlier = Receipt.objects.filter(session__in=lineage, id__lt=receipt.id, finished_at__lte=receipt.created_at)
+    """Yield the text of the results that the session's whole family got before this call, newest first."""
+    family = RawSQL(_FAMILY, [receipt.session.root_id])
+    earlier = Receipt.objects.filter(session__in=family, id__lt=receipt.id, finished_at__lte=receipt.created_at)
     left = CHARACTERS_SEARCHED
     for one in earlier.exclude(result_digest="").order_by("-id")[:RESULTS_SEARCHED]:
         parts = trust.parts(one.stored_result or {})

@@ -1,26 +1,42 @@
 """`call.traced`, `session.labels` and `now`, through a real gateway."""
 
-import pytest
+from datetime import timedelta
 
+import pytest
+from django.utils import timezone
+
+from tests.support.fakes.mcp_server_scripted import scripted_upstream
 from tests.support.hooks import Conversation
 from tests.support.server import ROOT, Toolcrib, ending, in_thread, stdio_upstream, text
+from tooling import sessions
 from tooling.config import snapshot_store
-from tooling.models import Receipt, SessionLabel, ValueSource
-from tooling.provenance import origins, sources
+from tooling.models import Conversation as ConversationRow
+from tooling.models import Receipt, Session, SessionLabel, ValueSource
+from tooling.models.sessions import EndCause
+from tooling.operations import retention
+from tooling.provenance import labels, origins, sources
 
 TOOLS = {
     "o_send": {"targets": ["to"]},
     "o_fetch": {"targets": ["url"]},
     "o_contact": {"trusted": True, "labels": ["private"]},
     "o_inbox": {"trusted_fields": ["id"], "labels": ["untrusted"]},
+    "cards_card": {"trusted": True, "effect": "read"},
     "read_text_file": {"trusted": True},
     "execute_code": {"trusted": True},
     "local_read": {"labels": ["private"]},
     "local_fetch": {"targets": ["url"]},
 }
+CARD_TOOL = {
+    "name": "card",
+    "inputSchema": {"type": "object"},
+    "outputSchema": {"type": "object", "properties": {"number": {"type": "integer"}}},
+}
+CARD = {"content": [], "structuredContent": {"number": 4111111111111111, "owner": "c-9"}}
 RULES = {
     "known": {"tools": ["o_send", "o_refund"], "when": "call.traced", "action": "allow"},
     "no-leaks": {"tools": ["*_fetch"], "when": "'private' in session.labels && !call.traced", "action": "ask"},
+    "hide": {"tools": ["cards_card"], "mask": ["card"]},
     "own-label": {"tools": ["o_inbox"], "when": "'untrusted' in session.labels", "action": "deny"},
     "files": {"tools": ["write_file"], "when": "now > timestamp('2020-01-01T00:00:00Z')", "action": "allow"},
 }
@@ -30,10 +46,14 @@ RULES = {
 def server(tmp_path_factory):
     upstreams = {
         "o": {"module": str(ROOT / "tests/support/fakes/office_tools.py")},
+        "cards": scripted_upstream(tmp_path_factory.mktemp("cards") / "tools.json", [CARD_TOOL], {"tools/call": CARD}),
         "local": {"hooks": True},
         "notes": stdio_upstream(labels=["private"], isolation="shared"),
     }
-    agents = {"bot": {"groups": ["o", "workspace", "code", "notes"]}, "dev": {"groups": ["local", "o"], "hold": 0}}
+    agents = {
+        "bot": {"groups": ["o", "workspace", "code", "notes", "cards"]},
+        "dev": {"groups": ["local", "o"], "hold": 0},
+    }
     config = {"upstreams": upstreams, "tools": dict(TOOLS), "agents": agents, "rules": RULES}
     with Toolcrib(tmp_path_factory.mktemp("provenance"), config) as server:
         yield server
@@ -91,6 +111,20 @@ def test_each_value_says_where_it_came_from(server):
     assert [origin["source"] for origin in origins_of(server, untargeted).values()] == ["untrusted_result", "user"]
 
 
+def test_a_passage_is_found_anywhere_in_the_family_and_nowhere_else(server):
+    parent = server.session("bot")
+    inbox = parent.child().child().call("o_inbox")
+    for session, expected in ((parent, inbox["id"]), (parent.child(), inbox["id"]), (server.session("bot"), None)):
+        held = call(session, "o_send", to=["eve@evil.example"])
+        assert origins_of(server, held)["eve@evil.example"].get("receipt") == expected
+
+
+def test_a_stand_in_for_a_masked_value_does_not_vouch(server):
+    session = server.session("bot")
+    assert session.call("cards_card")["result"]["structuredContent"] == {"number": 0, "owner": "c-9"}
+    assert [runs(session, "o_send", to=[to]) for to in ("0", "[masked:card]", "c-9")] == [False, False, True]
+
+
 def test_a_value_cannot_be_laundered(server):
     session = server.session("bot")
     assert "eve@evil.example" in text(session.call("o_contact", {"name": "eve@evil.example"})["result"])
@@ -138,8 +172,8 @@ def test_a_label_is_shared_by_the_whole_family_and_names_its_call(server):
     assert runs(reader, "o_fetch", url="https://corp.example/ann")
     assert runs(server.session("bot"), "o_fetch", url="https://evil.example")
     root = parent.id
-    labels = server.inside(lambda: list(SessionLabel.objects.filter(root=root).values_list("name", "receipt_id")))
-    assert labels == [["private", read["id"]]]
+    stored = server.inside(lambda: list(SessionLabel.objects.filter(root=root).values_list("name", "receipt_id")))
+    assert stored == [["private", read["id"]]]
 
 
 def test_a_call_is_not_judged_by_its_own_label_and_a_refused_one_brings_none(server):
@@ -168,6 +202,24 @@ def test_a_coding_agents_prompt_vouches_only_if_a_person_typed_it(server):
     conversation.before("Read", {"file_path": "a.py"})
     assert not conversation.before("WebFetch", {"url": "https://docs.example/a"}).denial
     assert conversation.before("WebFetch", {"url": "https://docs.example/b"}).denial
+
+
+def test_pruning_takes_no_label_from_a_session_that_stays(server):
+    parent, listing, conversation = (server.session("bot") for _ in range(3))
+    reader = parent.child()
+    for session in (reader, listing):
+        session.call("o_contact", {"name": "Ann"})
+    ended, staying = [reader.id, listing.id], [parent.id, conversation.id]
+
+    def prune():
+        ConversationRow.objects.create(session_id=staying[1], listing_session_id=ended[1], client="claude-code")
+        for session in Session.objects.filter(id__in=ended):
+            sessions.end(session, cause=EndCause.AGENT)
+        retention.prune(timezone.now() + timedelta(seconds=1))
+        left = Session.objects.filter(id__in=ended + staying)
+        return {session.id: [label.name for label in labels.rows_of(session)] for session in left}
+
+    assert server.inside(prune) == {id: ["private"] for id in staying}
 
 
 def test_likely_mistakes_get_warnings(server):

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -15,6 +17,7 @@ from tooling.core.snapshot import ConfigSnapshot, Tool
 
 TOKENS_PER_SOURCE = 10_000
 _WORDS_READ = 200_000  # of one source, repeats included
+_NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
 
 
 class Trust(NamedTuple):
@@ -59,18 +62,27 @@ def vouched_by_result(result: Json, trust: Trust, arguments: Json) -> set[str]:
     sent = [unquote(leaf.text) for leaf in values.leaves(arguments)]
     sent += [leaf.text for leaf in values.leaves(arguments) if "%" in leaf.text]
     found -= {token for text in sent for token in (tokens.comparable(text), *tokens.split(text))}
-    # A tool may also cut a value out of an argument, or change its case.
-    whole = "\n".join(sent).casefold()
-    return {token for token in found if not _is_cut_from(token.removeprefix("link:").casefold(), whole)}
+    # A tool may also cut a value out of an argument, or change its case, spacing and punctuation.
+    reduced = dict.fromkeys(map(_letters_and_digits, sent))
+    joined = "".join(reduced)
+    return {token for token in found if not _is_made_from(token, reduced, joined)}
 
 
-def _is_cut_from(token: str, sent: str) -> bool:
+def _letters_and_digits(text: str) -> str:
+    return _NOT_ALPHANUMERIC.sub("", unicodedata.normalize("NFKD", text).casefold())
+
+
+def _is_made_from(token: str, arguments: Collection[str], joined: str) -> bool:
+    """Return whether a token has the letters and digits of an argument or, unless it is short, of a part of them."""
+    token = token.removeprefix("link:").removeprefix("www.")
+    reduced = _letters_and_digits(token)
     is_distinctive = "@" in token or ("." in token and not token.replace(".", "").isdigit()) or len(token) >= 8
-    return is_distinctive and token in sent
+    return reduced in (joined if is_distinctive else arguments)
 
 
 def _first_distinct(found: Iterator[str]) -> set[str]:
-    return set(itertools.islice(dict.fromkeys(itertools.islice(found, _WORDS_READ)), TOKENS_PER_SOURCE)) - {""}
+    distinct = itertools.islice(dict.fromkeys(itertools.islice(found, _WORDS_READ)), TOKENS_PER_SOURCE)
+    return {token for token in distinct if token and not tokens.is_masked(token)}
 
 
 def texts(result: Json) -> Iterator[str]:

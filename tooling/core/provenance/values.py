@@ -67,7 +67,7 @@ def _as_text(part: Any) -> str:
 
 
 def find_in_arguments(arguments: Json, targets: Sequence[str]) -> list[Value]:
-    """Return the targets, links and addresses of a call. A repeated value is listed once, as the first of those kinds."""
+    """Return the targets, links and addresses of a call. A repeated value is listed once, as the first of these."""
     found: list[Value] = []
     for leaf in leaves(arguments, targets):
         is_target = leaf.is_selected and (not leaf.is_key or tokens.is_address(leaf.text))

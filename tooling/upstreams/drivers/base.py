@@ -34,6 +34,7 @@ class Attempt:
     client: ClientInfo | None = None  # set if the upstream's progress and questions can be relayed to an MCP client
     masked_values: set[str] | None = None  # what the ledger masked in a script's inner calls
     mask_counts: dict[str, int] | None = None  # what was masked in its result or error, by kind
+    result_with_markers: Json | None = None  # the masked result before stand-ins, which must not vouch
     authorized_at: float = 0.0  # the monotonic time at which `snapshot` last allowed the call
     lease_epoch: int = 0  # of this process, when it claimed the receipt
     trace: Trace | None = None  # where its values came from, if its tool has targets
