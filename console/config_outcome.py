@@ -41,6 +41,8 @@ def _replay_lines(report: Report) -> Iterator[str]:
     replayed = replay.of_recent_calls(report.before, report.after)
     if replayed.counts or any(change.kind == "rules" for change in report.changes):
         yield f"{replayed.summary} {replayed.caveat}".strip()
+    if replayed.denials_lost:
+        yield replayed.denials_lost
     if replayed.spared:
         rules = [change for change in report.changes if change.kind == "rules"]
         yield replayed.approvals_spared(

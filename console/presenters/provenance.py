@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tooling.core import budgets
 from tooling.core.provenance import tokens
 from tooling.core.provenance.values import Kind
+from tooling.core.redaction import MASK
 from tooling.core.rules import Rule
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.ledger import counters
@@ -99,5 +100,8 @@ class CallBackground:
                 excess = budgets.in_words(balance.spent - balance.limit) if balance.spent > balance.limit else ""
                 # An amount of 0 passes no budget, so a call that is held with it had no usable amount.
                 amount = "" if rule.name in asking and not use.amount else budgets.in_words(use.amount)
-                rows.append(BudgetRow(rule, amount, budgets.in_words(balance.left), excess))
+                row = BudgetRow(rule, amount, budgets.in_words(balance.left), excess)
+                if budgets.is_amount_redacted(rule, self._receipt.arguments):  # What is left would reveal it too.
+                    row = BudgetRow(rule, amount and MASK, MASK, excess and MASK)
+                rows.append(row)
         return rows

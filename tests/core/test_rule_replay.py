@@ -117,3 +117,11 @@ def test_a_draft_is_warned_of_a_misspelt_tool_or_argument():
         "gte matches no tool; did you mean get?",
         "its condition reads args.amout, which refund lacks, so the rule denies every call to it; did you mean amount?",
     ]
+
+
+def test_a_draft_that_adds_or_drops_masks_changes_the_calls_that_it_admits():
+    cards, mail = {"mask": ["card"]}, {"mask": ["email"], "tools": ["get"]}
+    calls = [call({}), call({}, "refund", at=1), call({}, "refund", "night", at=2)]
+    assert rule_replay.replay(snapshot(), snapshot(cards=cards), calls).counts == {"masked_more": 2}
+    found = rule_replay.replay(snapshot(cards=cards), snapshot(mail=mail), calls)
+    assert found.counts == {"masked_more": 1, "masked_less": 2}

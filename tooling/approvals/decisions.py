@@ -21,10 +21,10 @@ from tooling.core.receipt_states import State
 from tooling.core.roles import Right, Role
 from tooling.core.rules import Need
 from tooling.core.snapshot import Manifest
-from tooling.ledger import events, receipts
+from tooling.ledger import counters, events, receipts
 from tooling.models import Grant, Person, Receipt
 from tooling.models.ledger import Via
-from tooling.runtime import concurrency, task_queue
+from tooling.runtime import concurrency, locks, task_queue
 from tooling.upstreams.drivers import Attempt
 
 HOOK_APPROVAL_LIFE = timedelta(minutes=15)
@@ -56,12 +56,17 @@ def approve(
 
     with locking.locked(receipt_id) as receipt:
         eligibility.must_be_held(receipt, shown.version)
+        refusal, live_needs = decision.refusal, decision.needs
         if edit:
             receipt = edits.record(receipt, edit)
-        needs = _merge_needs(receipt.approval["needs"], decision.needs)
+        elif decision.charges and not refusal:  # A budget may have been added or tightened while the call waited.
+            locks.acquire(counters.names_of((), decision.charges, receipt, receipt.session))
+            refusal, asks = counters.count_anew(decision.charges, receipt)
+            live_needs = [*live_needs, *(rule.need(receipt.person or "") for rule in asks)]
+        needs = _merge_needs(receipt.approval["needs"], live_needs)
         if not edit:
             eligibility.must_be_asked(needs, person)
-        if refusal := decision.refusal:
+        if refusal:
             return locking.transition(
                 receipt, State.REFUSED, actor=person.username, data=refusal.data, **refusal.changes
             )

@@ -81,14 +81,11 @@ def _raise_if_refused(refusal: Refusal | None) -> None:
 
 def _count_anew(receipt: Receipt, decision: Decision, new_rates: list[Rule]) -> list[Rule]:
     """Count the edit in place of the original, or raise. Return the asks of the budgets that it passes."""
-    locks.take(counters.names_of(new_rates, decision.charges, receipt, receipt.session))
+    locks.acquire(counters.names_of(new_rates, decision.charges, receipt, receipt.session))
     _raise_if_refused(counters.count_rates(new_rates, receipt, receipt.session))
-    counters.give_back(receipt.id)
-    count = counters.BudgetCount(decision.charges, receipt, receipt.session)
-    for overrun in count.overruns:
-        _raise_if_refused(overrun.refusal if overrun.rule.spec.over == "deny" else None)
-    count.take()
-    return [overrun.rule.over_budget_ask for overrun in count.overruns]
+    refusal, asks = counters.count_anew(decision.charges, receipt)
+    _raise_if_refused(refusal)
+    return asks
 
 
 def record(receipt: Receipt, checked: CheckedEdit) -> Receipt:

@@ -15,7 +15,7 @@ from tooling.core.provenance import trust
 from tooling.core.python_tools import Pending
 from tooling.core.receipt_states import State
 from tooling.ledger import events, receipts
-from tooling.models import Receipt
+from tooling.models import Receipt, ValueSource
 from tooling.provenance import sources
 from tooling.runtime import concurrency, encryption, group_commit, task_queue
 from tooling.telemetry import spans
@@ -41,8 +41,9 @@ async def settle(attempt: Attempt, executed: Executed) -> None:
         await _park(attempt, outcome, upstream_ms)
     else:
         state, changes = await _next_state(attempt, outcome)
-        changes |= result_processing.masked_changes(attempt)
-        await _commit(receipt, state, changes | {"upstream_ms": upstream_ms}, sent=not isinstance(outcome, NotSent))
+        source = await _value_source(attempt, changes["stored"].unredacted) if state == State.SUCCEEDED else None
+        changes |= result_processing.masked_changes(attempt) | {"upstream_ms": upstream_ms}
+        await _commit(receipt, state, changes, source, sent=not isinstance(outcome, NotSent))
         if receipt.parked and isinstance(outcome, AttemptError) and outcome.code != "tool_error":
             await drivers.for_manifest(attempt.manifest).cancel(receipt, attempt.handle)
     concurrency.fault_point("after_settle")
@@ -67,13 +68,17 @@ async def _next_state(attempt: Attempt, outcome: Json | AttemptError) -> tuple[S
     if outcome.get("isError"):
         message = result_processing.error_message(stored.redacted)
         return State.FAILED, {"stored": stored, "error_code": "tool_error", "error_message": message}
-    changes: Json = {"stored": stored, "error_code": "", "error_message": ""}
-    if trust.for_tool(attempt.snapshot, attempt.receipt.tool_key):
-        session = await sessions.get(attempt.receipt.session_id)
-        result = attempt.result_with_markers or stored.unredacted
-        found = attempt.snapshot, session, attempt.receipt, attempt.arguments, result
-        changes["source"] = await asyncio.to_thread(sources.of_result, *found)
-    return State.SUCCEEDED, changes
+    return State.SUCCEEDED, {"stored": stored, "error_code": "", "error_message": ""}
+
+
+async def _value_source(attempt: Attempt, unredacted: Json) -> ValueSource | None:
+    """Return the values that a successful call's result vouches for, unsaved."""
+    if not trust.for_tool(attempt.snapshot, attempt.receipt.tool_key):
+        return None
+    session = await sessions.get(attempt.receipt.session_id)
+    result = attempt.result_with_markers or unredacted
+    found = attempt.snapshot, session, attempt.receipt, attempt.arguments, result
+    return await asyncio.to_thread(sources.of_result, *found)
 
 
 def after_failure(receipt: Receipt, error: AttemptError, message: str) -> tuple[State, Json]:
@@ -99,9 +104,7 @@ def after_failure(receipt: Receipt, error: AttemptError, message: str) -> tuple[
     return receipt_states.without_answer(receipt.effect) if in_doubt else State.FAILED, changes
 
 
-async def _commit(receipt: Receipt, state: State, changes: Json, *, sent: bool) -> None:
-    source = changes.pop("source", None)
-
+async def _commit(receipt: Receipt, state: State, changes: Json, source: ValueSource | None, *, sent: bool) -> None:
     def store() -> Receipt | None:
         settled = receipts.transition_idempotently(receipt, state, "upstream_ms", **changes)
         if settled and source:  # In the same commit, so that the agent's next call finds it.

@@ -132,7 +132,9 @@ def authorize(snapshot: ConfigSnapshot, call: CallFacts, now: float, assume: Ass
     for rule in passed:
         if rule.spec.over == "deny":
             cause = "it has too little left" if rule.name in call.over_budget else _BAD_AMOUNT
-            refusal = Refusal("over_budget", f"The rule {rule.name} allows {rule.spec.budget}, and {cause}.", rule)
+            refusal = Refusal(
+                "over_budget", f"The rule {rule.name} allows {rule.spec.budget_in_words}, and {cause}.", rule
+            )
             return Decision(Outcome.DENY, ruling, refusal)
     decision = _decide_approvals(snapshot, call, rules.with_asks(ruling, [rule.over_budget_ask for rule in passed]))
     return decision._replace(charges=charges, masks=frozenset(kind for rule in applying for kind in rule.spec.mask))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tooling.core import cel
 from tooling.core.config_schema import PERIODS
 from tooling.core.jsontext import Json
+from tooling.core.redaction import MASK, masked_paths
 from tooling.core.rules import Rule
 
 UNIT = 1_000_000
@@ -50,6 +51,20 @@ def _amount(rule: Rule, facts: Json, assumed: Mapping[str, object]) -> int | Non
         return None
     # 0.1 * 3 is a hair above 0.3, which must not round up. Any smaller amount still counts for something.
     return max(round(Decimal(str(value)) * UNIT), math.ceil(min(value, 1 / UNIT) * UNIT))
+
+
+def is_amount_redacted(rule: Rule, stored_arguments: Json) -> bool:
+    """Return whether the rule's amount reads a value that is masked in the ledger's copy of a call's arguments."""
+    return bool(rule.spec.amount) and amount_reads(rule, masked_paths(stored_arguments))
+
+
+def amount_reads(rule: Rule, paths: Sequence[Sequence[str | int]]) -> bool:
+    """Return whether the rule's amount reads one of these paths, a part of it, or a value that holds it."""
+    return any(
+        all(step in (name, "*") or MASK in str(step) for name, step in zip(read, path, strict=False))
+        for read in (cel.compiled(rule.spec.amount).paths if rule.spec.amount else ())
+        for path in paths
+    )
 
 
 def counter(rule: Rule, agent: str, person: str, key_id: str, root_session: str) -> str:

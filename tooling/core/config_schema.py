@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from decimal import Decimal
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -283,6 +284,12 @@ class RuleSpec(Spec):
     per: Literal["agent", "person", "session"] = "agent"
     over: Literal["deny", "ask"] = "deny"
     mask: list[MaskKind] = []
+
+    @property
+    def budget_in_words(self) -> str:
+        """The budget with its thousands separated, as amounts are shown."""
+        amount, _, period = str(self.budget).partition("/")
+        return f"{Decimal(amount):,f}/{period}"
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import ValidationError
 
-from tooling.core import cel, cel_lint, globs, notifications, rules
+from tooling.core import budgets, cel, cel_lint, globs, notifications, rules
 from tooling.core.argument_reads import ArgumentIndex
 from tooling.core.config_schema import BUILTIN_GROUPS, KINDS, NAME, REFERENCE, NotificationSpec, RuleSpec
 from tooling.core.errors import RequestError
@@ -141,6 +141,7 @@ def warnings(snapshot: ConfigSnapshot) -> dict[str, list[str]]:
     for entry, text in (
         *_people_warnings(snapshot),
         *_overlap_warnings(snapshot),
+        *_redacted_amount_warnings(snapshot),
         *provenance_warnings.find_mistakes(snapshot),
     ):
         found.setdefault(entry, []).append(text)
@@ -153,6 +154,16 @@ def warnings(snapshot: ConfigSnapshot) -> dict[str, list[str]]:
         ]
         found[f"notices.{name}"] += notifications.secret_warnings(notification, snapshot.secrets)
     return {entry: texts for entry, texts in found.items() if texts}
+
+
+def _redacted_amount_warnings(snapshot: ConfigSnapshot) -> Iterator[tuple[str, str]]:
+    for tool in snapshot.tools.values() if any(rule.spec.amount for rule in snapshot.rules) else ():
+        paths = [path.split(".") for path in snapshot.setting(tool).redact]
+        covering = {rule for agent in snapshot.agents for rule in snapshot.rules_for(agent, tool)} if paths else ()
+        for rule in covering:
+            if budgets.amount_reads(rule, paths):
+                text = f"its amount reads an argument that {tool.full_name} redacts, and its totals can reveal it"
+                yield f"rules.{rule.name}", text
 
 
 def _people_warnings(snapshot: ConfigSnapshot) -> Iterator[tuple[str, str]]:

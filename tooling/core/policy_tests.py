@@ -207,7 +207,7 @@ def _explain(policy: ConfigSnapshot, call: CallFacts, tool: TestedTool, decision
         return refusal.message.removesuffix(".").replace("The rule", "the rule", 1)
     rule = decision.ruling.rule if decision.ruling else refusal and refusal.rule
     if rule and rule.is_over_budget:
-        why = f"the rule {rule.name} asks about it, as it does not fit the budget of {rule.spec.budget}"
+        why = f"the rule {rule.name} asks about it, as it does not fit the budget of {rule.spec.budget_in_words}"
     elif rule and rule.name:
         why = f"the rule {rule.name} {_VERBS[str(rule.spec.action)]} it"
     elif tool.always_ask:

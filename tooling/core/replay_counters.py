@@ -32,7 +32,7 @@ class Budget:
             self._spent = Range(self._spent.least + least, self._spent.most + most)
         return self._spent
 
-    def take(self, amount: Range, start: float, end: float) -> None:
+    def count_between(self, amount: Range, start: float, end: float) -> None:
         """Count an amount from one time until another."""
         if start < end:
             heapq.heappush(self._changes, (start, amount.least, amount.most))

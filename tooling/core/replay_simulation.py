@@ -27,6 +27,7 @@ class Recorded(NamedTuple):
     person: PersonFacts = NOBODY  # with today's groups
     key_id: str = ""
     was_held: bool = False
+    was_denied: bool = False  # by a person
     failed_at: float = math.inf  # when it failed or was cancelled, and so gave its amounts back
     denied_at: float = math.inf  # when its approval was denied or expired
     edit: tuple[float, str] | None = None  # when an approver's arguments replaced the agent's, and those arguments
@@ -87,6 +88,10 @@ class Judgement(NamedTuple):
     decision: Decision  # before rates and budgets are counted
     outcomes: list[Outcome]  # several, if it is not known whether a budget had enough left
     standings: Sequence[Standing] = ()
+
+    @property
+    def may_be_admitted(self) -> bool:
+        return any(outcome.kind in _ADMITTED for outcome in self.outcomes)
 
     @property
     def budget_state(self) -> list[object]:
@@ -162,18 +167,18 @@ class Simulation:
         window = budgets.limit(rule)[1]
         end = min(call.at + window, call.failed_at)
         if OutcomeKind.HELD not in kinds:
-            budget.take(amount, call.at, end)
+            budget.count_between(amount, call.at, end)
             return
         decided_at = min(call.edit[0] if call.edit else math.inf, call.denied_at, end)
-        budget.take(amount, call.at, decided_at)
+        budget.count_between(amount, call.at, decided_at)
         if OutcomeKind.RUNS in kinds:
-            budget.take(Range(0, amount.most), decided_at, end)
+            budget.count_between(Range(0, amount.most), decided_at, end)
         if call.edit:
             at, text = call.edit
             edited = dict(self._decide(call, jsontext.loads(text), case).charges).get(rule, 0)
             is_hidden = MASK in text and (edited is None or amount == ANY_AMOUNT)
             least = (edited or 0) if kinds == {OutcomeKind.HELD} else 0
-            budget.take(
+            budget.count_between(
                 ANY_AMOUNT if is_hidden else Range(least, edited or 0),
                 at,
                 min(at + window, call.failed_at, call.denied_at),

@@ -56,8 +56,8 @@ def argument_names(tools: list[Tool]) -> set[str]:
 def warnings(snapshot: ConfigSnapshot, name: str, spec: RuleSpec) -> list[str]:
     """Return what looks like a mistake in the rule."""
     rule = Rule(name, 0, spec)
-    disabled = {tool: setting for tool, setting in snapshot.settings.items() if not setting.enabled}
-    alone = replace(snapshot, rules=(rule,), groups={}, settings=disabled)
+    relevant = {tool: setting for tool, setting in snapshot.settings.items() if setting.redact or not setting.enabled}
+    alone = replace(snapshot, rules=(rule,), groups={}, settings=relevant)
     found = config_validation.warnings(alone).get(f"rules.{name}", [])
     # A guard against an argument that no tool has yet may be meant, so this hint is not among those that fail `apply`.
     return [*found, *ArgumentIndex(snapshot, [rule]).misspelt_guards(rule)]

@@ -25,10 +25,17 @@ CHANGES = {
     "limited": "be refused by a rate",
     "runs": "run unasked",
     "other_approvers": "need other approvals",
+    "masked_more": "be masked more",
+    "masked_less": "be masked less",
 }
 UNKNOWN = "unknown"
+DENIED = "denied"  # Of the calls that would run unasked, those that a person denied.
 _ONE_CASE = [(Case(Assumptions()), Case(Assumptions()))]
-_TITLES = {change: f"would {words}" for change, words in CHANGES.items()} | {UNKNOWN: "cannot be judged"}
+_TITLES = {
+    DENIED: "that a person denied would run unasked",
+    **{change: f"would {words}" for change, words in CHANGES.items()},
+    UNKNOWN: "cannot be judged",
+}
 
 
 class Example(NamedTuple):
@@ -46,10 +53,10 @@ class Replay:
     period: str = ""  # in words, with {} for the number of calls
     calls: int = 0
     matched: int = 0  # by a rule that is new or changed
-    counts: Counter[str] = field(default_factory=Counter)  # by the keys of CHANGES, and UNKNOWN
+    counts: Counter[str] = field(default_factory=Counter)  # by the keys of CHANGES, DENIED and UNKNOWN
     examples: dict[str, deque[Example]] = field(default_factory=lambda: defaultdict(lambda: deque(maxlen=EXAMPLES)))
     hidden: set[str] = field(default_factory=set)  # what conditions needed and the ledger lacks
-    approvals: int = 0  # the calls that really were held
+    approvals: int = 0  # the calls that really were held, apart from those that a person denied
     spared: int = 0  # those of them that would now run unasked
 
     @property
@@ -76,6 +83,13 @@ class Replay:
         approvals = "1 approval" if self.approvals == 1 else f"{self.approvals:,} approvals"
         among = f"last week's {approvals}" if self.period.startswith("last week") else f"the last {approvals}"
         return f"{cause}, {self.spared:,} of {among} would not have been needed."
+
+    @property
+    def denials_lost(self) -> str:
+        """A sentence about the calls that a person denied and that would run unasked, or "" if there are none."""
+        count = self.counts[DENIED]
+        calls = "1 call" if count == 1 else f"{count:,} calls"
+        return f"This would let through {calls} that a person denied." if count else ""
 
     @property
     def groups(self) -> list[tuple[str, int, list[Example]]]:
@@ -168,6 +182,14 @@ def _changes(old: Judgement, new: Judgement) -> Iterable[str | None]:
     return itertools.starmap(_change, pairs)
 
 
+def _mask_changes(old: Judgement, new: Judgement) -> set[str]:
+    """Return whether a call that both configurations admit gains kinds of mask, loses some, or both."""
+    if not (old.may_be_admitted and new.may_be_admitted):
+        return set()
+    before, after = old.decision.masks, new.decision.masks
+    return {change for change, kinds in (("masked_more", after - before), ("masked_less", before - after)) if kinds}
+
+
 class _Comparison:
     """Judges calls under both configurations, and adds them to one result."""
 
@@ -208,7 +230,7 @@ class _Comparison:
     def add(self, call: Recorded) -> None:
         found = self.found
         found.calls += 1
-        found.approvals += call.was_held
+        found.approvals += call.was_held and not call.was_denied
         if (reads := self._reads(call.agent, call.tool_key)) is None:
             return
         arguments = jsontext.loads(call.arguments)
@@ -225,13 +247,19 @@ class _Comparison:
             change = self._compare(call, arguments, cases)
         self._note(call, change, hidden)
 
+    def _count(self, call: Recorded, change: str) -> None:
+        self.found.counts[change] += 1
+        tool = self._new.snapshot.tools[call.tool_key]
+        self.found.examples[change].append(Example(call.id, tool.full_name, call.arguments[:120]))
+
     def _note(self, call: Recorded, change: str | None, hidden: Collection[str]) -> None:
         found = self.found
         if change:
-            found.counts[change] += 1
-            found.spared += call.was_held and change == OutcomeKind.RUNS
-            tool = self._new.snapshot.tools[call.tool_key]
-            found.examples[change].append(Example(call.id, tool.full_name, call.arguments[:120]))
+            self._count(call, change)
+        if change == OutcomeKind.RUNS and call.was_denied:
+            self._count(call, DENIED)
+        elif change == OutcomeKind.RUNS:
+            found.spared += call.was_held
         if change == UNKNOWN:
             found.hidden.update(hidden or ["an earlier call's amount"])
 
@@ -243,6 +271,9 @@ class _Comparison:
         self._new.count(call, new, cases[0][1])
         if all(one.decision.ruling and self._edited.intersection(one.decision.ruling.matching) for one in new):
             self.found.matched += 1
+        if any(one.decision.masks for one in (*old, *new)):
+            for change in set.intersection(*map(_mask_changes, old, new)):
+                self._count(call, change)
         changes = set(itertools.chain.from_iterable(map(_changes, old, new)))
         return changes.pop() if len(changes) == 1 else UNKNOWN
 

@@ -74,14 +74,13 @@ def _count_and_create(request: AdmissionRequest) -> Receipt | OverBudget:
     if not (request.rates or request.charges):
         return receipts.create(receipt, request.arguments)
     count = counters.BudgetCount(request.charges, receipt, request.session)
-    for overrun in count.overruns:
-        if overrun.rule.spec.over == "deny":
-            return create_refused(receipt, overrun.refusal)
+    if refusal := count.refusal:
+        return create_refused(receipt, refusal)
     if unasked := {overrun.rule.name for overrun in count.overruns} - request.over_budget:
         return OverBudget(request.over_budget | unasked)
     if refusal := counters.count_rates(request.rates, receipt, request.session):
         return create_refused(receipt, refusal)
-    count.take()
+    count.store()
     return receipts.create(receipt, request.arguments)
 
 

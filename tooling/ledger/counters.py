@@ -24,16 +24,15 @@ class Overrun(NamedTuple):
     """A budget that a call would pass."""
 
     rule: Rule
-    left: int
+    left: int | None  # None if it would reveal redacted amounts
 
     @property
     def refusal(self) -> Refusal:
-        left = budgets.in_words(self.left)
-        message = (
-            f"The rule {self.rule.name} allows {self.rule.spec.budget}. This call needs more than the {left} left."
-        )
-        message = f"{message} {self.rule.spec.description}".strip()
-        return Refusal("over_budget", message, self.rule, {"left": self.left / budgets.UNIT})
+        spec = self.rule.spec
+        left = "is" if self.left is None else f"the {budgets.in_words(self.left)}"
+        message = f"The rule {self.rule.name} allows {spec.budget_in_words}. This call needs more than {left} left."
+        data = {} if self.left is None else {"left": self.left / budgets.UNIT}
+        return Refusal("over_budget", f"{message} {spec.description}".strip(), self.rule, data)
 
 
 class Balance(NamedTuple):
@@ -79,24 +78,41 @@ def count_rates(rules: Sequence[Rule], receipt: Receipt, session: Session) -> Re
 
 
 class BudgetCount:
-    """One call's count against its budgets: look at `overruns`, and then `take` the amounts if the call is admitted."""
+    """One call's count against its budgets: look at `overruns`, then `store` the amounts if the call is admitted."""
 
     def __init__(self, charges: Sequence[Charge], receipt: Receipt, session: Session) -> None:
         self._receipt_id = receipt.id
-        self._takings: list[tuple[str, int, int]] = []
+        self._amounts: list[tuple[str, int, int]] = []
         self.overruns: list[Overrun] = []
         for rule, amount in charges:
             key = name_of(rule, receipt, session)
             limit, seconds = budgets.limit(rule)
             spent = _spent(key, seconds)
-            self._takings.append((key, spent, amount or 0))
+            self._amounts.append((key, spent, amount or 0))
             if amount and spent + amount > limit:
-                self.overruns.append(Overrun(rule, max(limit - spent, 0)))
+                is_redacted = budgets.is_amount_redacted(rule, receipt.arguments)
+                self.overruns.append(Overrun(rule, None if is_redacted else max(limit - spent, 0)))
 
-    def take(self) -> None:
-        for key, spent, amount in self._takings:
+    @property
+    def refusal(self) -> Refusal | None:
+        """The refusal of the first budget that the call would pass and that does not ask."""
+        return next((overrun.refusal for overrun in self.overruns if overrun.rule.spec.over == "deny"), None)
+
+    def store(self) -> None:
+        """Add the call's amounts to its budgets."""
+        for key, spent, amount in self._amounts:
             sql.insert(BudgetUse, {"key": key, "receipt_id": self._receipt_id, "amount": amount, "at": time.time()})
             _store_total(key, spent + amount)
+
+
+def count_anew(charges: Sequence[Charge], receipt: Receipt) -> tuple[Refusal | None, list[Rule]]:
+    """Replace a held call's amounts. Return a budget's refusal, or else the asks of the budgets that it passes."""
+    give_back(receipt.id)
+    count = BudgetCount(charges, receipt, receipt.session)
+    if count.refusal:
+        return count.refusal, []
+    count.store()
+    return None, [overrun.rule.over_budget_ask for overrun in count.overruns]
 
 
 def _spent(key: str, seconds: int) -> int:
@@ -140,6 +156,6 @@ def drop_idle() -> None:
     RateUse.objects.filter(pk__in=RateUse.objects.filter(at__lt=cut_off).values("pk")[:2000]).delete()
     for key in BudgetTotal.objects.filter(at__lt=cut_off).values_list("key", flat=True)[:500]:
         with transaction.atomic():
-            locks.take([key])
+            locks.acquire([key])
             if BudgetTotal.objects.filter(key=key, at__lt=cut_off).delete()[0]:
                 BudgetUse.objects.filter(key=key).delete()

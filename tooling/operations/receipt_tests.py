@@ -76,7 +76,10 @@ def _facts_read(snapshot: ConfigSnapshot, receipt: Receipt, comments: list[str])
         ).is_traced
     if any(rule.mentions("now") for rule in covering):
         facts["now"] = receipt.created_at.isoformat(timespec="seconds")
-    if spent := {rule.name: amount for rule in covering if rule.spec.budget and (amount := _spent(rule, receipt))}:
+    redacted = [rule for rule in covering if budgets.is_amount_redacted(rule, receipt.arguments)]
+    comments += [f"What was spent of {rule.name} is left out, since its amounts are redacted." for rule in redacted]
+    shown = [rule for rule in covering if rule.spec.budget and rule not in redacted]
+    if spent := {rule.name: amount for rule in shown if (amount := _spent(rule, receipt))}:
         facts["spent"] = spent
         comments.append("spent leaves out amounts that have since been given back or have left the budget's window.")
     return facts

@@ -100,7 +100,8 @@ def _with_ending(call: Recorded, ending: _Ending, at: datetime) -> Recorded:
         call = call._replace(denied_at=_seconds(ending.finished_at, at))
     elif state == State.FAILED or (was_admitted and state in NOT_RUN and not int(ending.in_doubt)):
         call = call._replace(failed_at=_seconds(ending.finished_at, at))
-    return call._replace(was_held=was_admitted and '"needs"' in (ending.approval or ""))
+    was_held = was_admitted and '"needs"' in (ending.approval or "")
+    return call._replace(was_held=was_held, was_denied=state == State.DENIED)
 
 
 def _seconds(stored: str | None, default: datetime) -> float:

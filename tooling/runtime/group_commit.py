@@ -114,7 +114,7 @@ class GroupCommitWriter:
         results = None
         try:
             with transaction.atomic():
-                locks.take({name for write in batch for name in write.locks})
+                locks.acquire({name for write in batch for name in write.locks})
                 results = [write.run() for write in batch]
         except db.Error:
             if results is not None:  # Every write ran, so it was the COMMIT that failed, or only its acknowledgement.

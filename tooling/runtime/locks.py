@@ -8,7 +8,7 @@ from django.db import connection
 from tooling.runtime import sql
 
 
-def take(names: Collection[str]) -> None:
+def acquire(names: Collection[str]) -> None:
     """Lock these names, in one order for every process so that none deadlocks. SQLite's one writer needs no lock."""
     if names and connection.vendor != "sqlite":
         digests = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)

@@ -1,6 +1,7 @@
 """Budgets, and whose calls share a budget or a rate."""
 
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,7 +24,7 @@ RULES = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     upstreams = {"o": {"module": str(ROOT / "tests/support/fakes/office_tools.py")}, "local": {"hooks": True}}
-    agents = {name: {"groups": ["o"]} for name in ("denies", "asks", "held")}
+    agents = {name: {"groups": ["o"]} for name in ("denies", "asks", "held", "late", "private")}
     agents |= {"shared": {"groups": ["o"], "people": ["viewer"]}, "dev": {"groups": ["local"], "hold": 0}}
     with Toolcrib(
         tmp_path_factory.mktemp("budgets"), {"upstreams": upstreams, "agents": agents, "rules": RULES}
@@ -106,3 +107,41 @@ def test_an_amount_leaves_the_window(server):
     server.inside(lambda: BudgetUse.objects.filter(receipt_id=spent).update(at=1.0))
     until(lambda: refund(session, 100)["state"] == "succeeded")
     assert refund(session, 1)["state"] == "refused"
+
+
+def test_a_held_call_is_counted_under_a_budget_that_was_added_or_tightened_since(server):
+    session = server.session("late")
+    first, second, third, fourth = (refund(session, amount) for amount in (60, 50, 30, 20))
+    late = BUDGET | {"agents": ["late"]}
+    server.apply(rules={"late": late})
+    decide(server, first, "approve")
+    decide(server, second, "approve")
+    assert session.outcome(first)["state"] == "succeeded"
+    assert ending(session.outcome(second)) == ("refused", "over_budget")
+    fits = refund(session, 40)
+    assert fits["state"] == "held"
+    server.apply(rules={"late": late | {"budget": "80/day"}})
+    decide(server, fits, "approve")
+    assert ending(session.outcome(fits)) == ("refused", "over_budget")
+    server.apply(rules={"late": late | {"budget": "80/day", "over": "ask", "quorum": 2}})
+    assert [decide(server, one, "approve").json()["state"] == "held" for one in (fourth, third)] == [False, True]
+
+
+def test_a_redacted_amount_is_not_shown_with_its_call(server):
+    rule = BUDGET | {"agents": ["private"], "budget": "100000/day"}
+    server.apply(rules={"private": rule})
+    session, admin = server.session("private"), server.console()
+    held = refund(session, 12345)
+    assert "<strong>12,345</strong> of 100,000/day" in admin.get(f"/inbox/{held['id']}").text
+    server.apply(tools={"o_refund": {"redact": ["amount"]}})
+    try:
+        session = server.session("private")
+        held, refused = refund(session, 73519), refund(session, 50000)
+        assert refused["error"]["message"].endswith("This call needs more than is left.")
+        pages = [f"/inbox/{held['id']}", f"/receipts/{held['id']}", f"/receipts/{refused['id']}"]
+        for path in pages:
+            assert not re.search(r"\b(73,?519|26,?481)\b", admin.get(path).raise_for_status().text), path
+        assert "Takes <strong>[redacted]</strong>" in admin.get(pages[0]).text
+        assert "o_refund redacts" in server.get("/rules/private")["warnings"][0]
+    finally:
+        server.apply(tools={"o_refund": None})

@@ -97,3 +97,12 @@ def test_a_saved_budget_shows_what_is_left_and_a_receipts_test_carries_it(server
     toml, notes = server.inside(lambda: receipt_tests.draft(snapshot_store.get_fresh(), Receipt.objects.get(id=held)))
     (test,) = tomllib.loads(toml)["tests"]
     assert (test["spent"], test["expect"], "now" in test, notes) == ({"cap": 1}, "ask", True, [])
+
+
+def test_a_call_that_a_person_denied_is_no_spared_approval(server):
+    session = server.session("bot")
+    denied, _ = (session.call("o_send", {"to": [to], "body": "Bye"}, wait=0) for to in ("a@x.com", "b@x.com"))
+    server.post(f"/receipts/{denied['id']}/deny", {}, by="approver")
+    shown = replayed(server, tools="o_send", action="allow", when="has(args.body) && args.body == 'Bye'")
+    assert "This would let through 1 call that a person denied." in shown
+    assert "With this rule, 1 of last week's" in shown
