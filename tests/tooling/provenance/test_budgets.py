@@ -142,6 +142,7 @@ def test_a_redacted_amount_is_not_shown_with_its_call(server):
         for path in pages:
             assert not re.search(r"\b(73,?519|26,?481)\b", admin.get(path).raise_for_status().text), path
         assert "Takes <strong>[redacted]</strong>" in admin.get(pages[0]).text
+        assert "What was spent of private is left out" in admin.get(pages[2]).text
         assert "o_refund redacts" in server.get("/rules/private")["warnings"][0]
     finally:
         server.apply(tools={"o_refund": None})
