@@ -175,6 +175,7 @@ def get_upstream(request: ApiRequest, name: str) -> UpstreamDetailOut:
 def test_upstream(request: ApiRequest, name: str, body: TrialIn) -> TrialOut:
     """Connect to a server and list its tools, without saving it. No stored setting or secret is used."""
     try:
-        return TrialOut(True, setup.trial(name, body.model_dump(exclude_defaults=True), request.auth.actor))
+        tools = setup.trial(name, body.model_dump(exclude_defaults=True), request.auth.actor)
+        return TrialOut(True, [tool.name for tool in tools])
     except AttemptError as failure:
         return TrialOut(False, [], str(failure), isinstance(failure, SignInNeeded))

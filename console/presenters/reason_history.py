@@ -31,7 +31,7 @@ _BY_GRANT = (
     "not_disclosed",
     "not_delegated",
 )
-_ROUTE = ("url", "command", "args", "cwd", "module", "headers", "env", "oauth", "transport", "enabled")
+_ROUTE = ("url", "openapi", "command", "args", "cwd", "module", "headers", "env", "oauth", "transport", "enabled")
 _NO_BEARING = ("description", "keywords", "interval", "grace", "timeout", "expires")
 
 Entries = dict[str, Json]  # the configuration at one moment, by subject, as in "agents.support"

@@ -11,7 +11,16 @@ from tooling.core.snapshot import ConfigSnapshot, Tool
 from tooling.sessions import previews
 
 StateFilter = Literal[
-    "usable", "quarantined", "rejected", "disabled", "paused", "upstream_down", "check_failed", "invalid_schema", ""
+    "usable",
+    "quarantined",
+    "rejected",
+    "disabled",
+    "paused",
+    "upstream_down",
+    "check_failed",
+    "invalid_schema",
+    "unsupported_operation",
+    "",
 ]
 
 

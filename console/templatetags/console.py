@@ -29,6 +29,7 @@ _TONES: dict[str, tuple[str, ...]] = {
         "check_failed",
         "upstream_down",
         "invalid_schema",
+        "unsupported_operation",
     ),
     "doubt": (State.UNKNOWN,),
     "stop": (State.REFUSED, State.DENIED, "rejected", "withdrawn"),

@@ -78,7 +78,10 @@ def _moves_a_secret(kind: str, stored: Json, entry: Json) -> bool:
 def _hosts(entry: Json) -> set[tuple[str, str]]:
     """Return the scheme and host of each address in an entry."""
     tcp = entry.get("tcp") and f"tcp://{entry['tcp']}"
-    addresses = filter(None, (entry.get("url"), entry.get("http"), tcp, entry.get("oauth", {}).get("issuer")))
+    # A description is sent the headers only if there is no `url`, but it is always sent the secrets in its own address.
+    openapi = entry.get("openapi") if "${secret:" in entry.get("openapi", "") else None
+    server = entry.get("url") or entry.get("openapi")
+    addresses = filter(None, (server, openapi, entry.get("http"), tcp, entry.get("oauth", {}).get("issuer")))
     try:
         # An address that starts with a reference has no host to compare, so all of it must stay the same.
         split = ((address, urlsplit(address)) for address in addresses)

@@ -12,6 +12,7 @@ from tooling.core import globs, jsontext, limits, resource_access, tool_definiti
 from tooling.core.config_schema import BUILTIN_GROUPS, UpstreamSpec
 from tooling.core.errors import AttemptError
 from tooling.core.jsontext import Json
+from tooling.core.openapi.binding import OperationBinding
 from tooling.core.python_tools import PythonTool
 from tooling.core.receipt_states import Effect
 from tooling.core.snapshot import (
@@ -36,6 +37,9 @@ class OfferedTool(TypedDict, total=False):
 
     definition: Required[Json]
     holds_secret: bool  # A secret was masked in its name or schema, so it cannot be served.
+    # An OpenAPI tool has one of these:
+    operation: OperationBinding
+    unsupported: str
     # Of a Python tool:
     effect: str
     deadline: float | None
@@ -96,8 +100,9 @@ def sync(upstream: str, route: str, offered: list[Json], offer: Json) -> None:
 def _pin(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> None:
     """Store each offered tool: as accepted if it is trusted or unchanged, and otherwise in quarantine."""
     rows = {row.key: row for row in models.Tool.objects.filter(upstream=upstream)}
-    listed = _included(upstream, snapshot.upstreams[upstream], offered)
+    listed = included(upstream, snapshot.upstreams[upstream], offered)
     redactor = secret_values.listing_redactor(snapshot)
+    servers = {_server(row.accepted) for row in rows.values() if row.accepted}
     new_rows = []
     for key, item in listed.items():
         row = rows.get(key) or models.Tool(key=key, upstream=upstream, full_name=key.replace("/", "_", 1))
@@ -105,7 +110,7 @@ def _pin(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> None:
         pinned = rows.get(key) or rows.get(f"{upstream}/{redactor.mask_everything(key.partition('/')[2])}") or row
         if _equivalent(row.accepted, item):
             accepted, quarantined = row.accepted, None
-        elif _is_trusted(snapshot, row, item) or _was_masked(redactor, pinned.accepted, item):
+        elif _is_trusted(snapshot, row, item, servers) or _was_masked(redactor, pinned.accepted, item):
             accepted, quarantined = item, None
         else:
             accepted, quarantined = row.accepted, row.quarantined if _equivalent(row.quarantined, item) else item
@@ -127,26 +132,43 @@ def _pin(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> None:
         models.Tool.objects.filter(key=key).update(offered=False)
 
 
-def _is_trusted(snapshot: ConfigSnapshot, row: models.Tool, item: OfferedTool) -> bool:
-    """Return whether a new or changed definition is accepted without review."""
+def _is_trusted(snapshot: ConfigSnapshot, row: models.Tool, item: OfferedTool, servers: set[str]) -> bool:
+    """Return whether a new or changed definition is accepted without review. `servers` are those of accepted tools."""
     if snapshot.upstreams[row.upstream].hooks:  # The definitions are the gateway's own.
         return True
+    if _server(item) not in {"", *servers} and row.upstream in snapshot.offers:
+        return False  # Whatever `on_change` says, an admin sees a new server before it is sent anything.
+    if _server(row.accepted) and _equivalent(_without_server(row.accepted), item):
+        return True  # An admin has given the upstream a `url`.
     if snapshot.upstreams[row.upstream].on_change == "accept":
         return not (row.rejection and _equivalent(row.quarantined, item))
     # At a first listing, a quarantined row is from before the upstream was removed and added again.
     return row.upstream not in snapshot.offers and row.quarantined is None
 
 
-def _included(upstream: str, spec: UpstreamSpec, offered: list[Json]) -> dict[str, OfferedTool]:
+def _server(item: OfferedTool | None) -> str:
+    """Return the server that an OpenAPI description chose for a tool, or ""."""
+    return item["operation"].get("server", "") if item and "operation" in item else ""
+
+
+def _without_server(item: OfferedTool) -> OfferedTool:
+    operation = item["operation"].copy()
+    del operation["server"]
+    return item | {"operation": operation}
+
+
+def included(upstream: str, spec: UpstreamSpec, offered: list[Json]) -> dict[str, OfferedTool]:
     """Return, by key, the offered tools that have a name and pass the upstream's `include` and `exclude`."""
-    included: dict[str, OfferedTool] = {}
+    found: dict[str, OfferedTool] = {}
     for item in offered:
         name = item["definition"].get("name") if isinstance(item["definition"], dict) else None
         if not (isinstance(name, str) and name):
             continue
-        if globs.any_match(name, spec.include) and not globs.any_match(name, spec.exclude):
-            included.setdefault(f"{upstream}/{jsontext.storable(name, 256)}", cast(OfferedTool, item))
-    return included
+        tags = item.get("tags", ())
+        if globs.selects(spec.include, name, tags) and not globs.selects(spec.exclude, name, tags):
+            pinned = {key: value for key, value in item.items() if key != "tags"}
+            found.setdefault(f"{upstream}/{jsontext.storable(name, 256)}", cast(OfferedTool, pinned))
+    return found
 
 
 def _same(one: OfferedTool | None, other: OfferedTool | None) -> bool:
@@ -268,6 +290,10 @@ def _manifest(snapshot: ConfigSnapshot, row: models.Tool, spec: UpstreamSpec, ro
     }
     if accepted.get("holds_secret"):
         binding["holds_secret"] = True
+    if "operation" in accepted:
+        binding["operation"] = accepted["operation"]
+    if "unsupported" in accepted:
+        binding["unsupported"] = accepted["unsupported"]
     return Manifest(definition, effect, deadline, binding)
 
 

@@ -84,6 +84,8 @@ def anchored(kind: str, entry: Json, folder: Path) -> Json:
     if kind in ("upstreams", "checks"):
         if "command" in entry:
             entry["cwd"] = absolute(entry.get("cwd", "."))
+        if isinstance(entry.get("openapi"), str) and entry["openapi"] and "://" not in entry["openapi"]:
+            entry["openapi"] = absolute(entry["openapi"])
         if entry.get("file"):
             entry["file"] = absolute(entry["file"])
         if isinstance(entry.get("module"), str):

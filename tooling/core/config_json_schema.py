@@ -16,7 +16,12 @@ def _one_of(*keys: str) -> Json:
 
 # What the models check in code, and so leave out of their own schemas. `apply` checks more than this.
 _CONSTRAINTS: dict[str, Json] = {
-    "upstreams": _one_of("url", "command", "module", "hooks"),
+    "upstreams": {
+        "oneOf": [
+            {"anyOf": [{"required": ["url"]}, {"required": ["openapi"]}]},
+            *_one_of("command", "module", "hooks")["oneOf"],
+        ]
+    },
     "checks": _one_of("env", "file", "http", "tcp", "command", "python"),
     "rules": {"anyOf": [{"required": [key]} for key in ("action", "rate", "budget", "mask")]},
     "rules.budget": {"pattern": f"^{BUDGET}$"},

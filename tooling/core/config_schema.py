@@ -29,6 +29,7 @@ REFERENCE = re.compile(
 _PERSON_REFERENCE_START = re.compile(r"\$\{person:(?!-)")
 # The escape for `${`. Nobody sets this variable, and what a reference gives is never expanded again.
 LITERAL_DOLLAR = "${TOOLCRIB_DOLLAR:-$}"
+_HAS_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # A path that must not be joined to a base folder: it starts with a reference, or with a Windows drive.
 ROOTED = re.compile(r"\$\{|[A-Za-z]:[\\/]")
 
@@ -44,6 +45,10 @@ def _web_address(url: str) -> str:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("write a whole address that starts with http:// or https://")
     return url
+
+
+def _address_or_file(place: str) -> str:
+    return _web_address(place) if _HAS_SCHEME.match(place) else place
 
 
 def _label(label: str) -> str:
@@ -95,9 +100,10 @@ class OAuthSpec(Spec):
 
 
 class UpstreamSpec(Spec):
-    """`[upstreams.NAME]`: an MCP server or a Python module that offers tools, or coding agents' hooks."""
+    """`[upstreams.NAME]`: an MCP server, a REST API or a Python module that offers tools, or coding agents' hooks."""
 
     url: WebAddress | None = None
+    openapi: Annotated[str, AfterValidator(_address_or_file)] | None = None
     headers: dict[str, str] = {}
     oauth: OAuthSpec | None = None
     per_person: bool = False
@@ -132,14 +138,16 @@ class UpstreamSpec(Spec):
 
     @model_validator(mode="after")
     def _one_route(self) -> Self:
-        self._one_of("url", "command", "module", "hooks")
+        self._one_of("openapi" if self.openapi else "url", "command", "module", "hooks")
         for key in ("keep_results", "keep_prompts", "on_outage"):
             if getattr(self, key) not in (False, "deny") and not self.hooks:
                 raise ValueError(f"{key} goes with hooks = true; remove it")
         for route, keys in (("url", ("headers", "oauth")), ("command", ("args", "env", "cwd"))):
             for key in keys:
-                if getattr(self, key) and not getattr(self, route):
+                if getattr(self, key) and not (getattr(self, route) or (route == "url" and self.openapi)):
                     raise ValueError(f"{key} goes with {route}; remove it")
+        if self.openapi and (self.oauth or self.per_person) and not (self.address or self.openapi.startswith("${")):
+            raise ValueError("with a description in a file, oauth and per_person need the API's url")
         return self
 
     @model_validator(mode="after")
@@ -161,6 +169,16 @@ class UpstreamSpec(Spec):
         return self
 
     @property
+    def description_url(self) -> str | None:
+        """The web address of its OpenAPI description, unless that is a file."""
+        return self.openapi if self.openapi and _HAS_SCHEME.match(self.openapi) else None
+
+    @property
+    def address(self) -> str | None:
+        """The web address that an admin gave, to whose origin alone its credentials are sent."""
+        return self.url or self.description_url
+
+    @property
     def person_names(self) -> list[str]:
         """The names of the secrets that each person gives."""
         values = (*self.headers.values(), *self.env.values())
@@ -178,7 +196,8 @@ class UpstreamSpec(Spec):
 
     @property
     def host_only(self) -> bool:
-        return not (self.url or self.hooks) or super().host_only
+        reads_a_file = bool(self.openapi) and not self.description_url
+        return reads_a_file or not (self.address or self.hooks) or super().host_only
 
 
 class ToolSpec(Spec):

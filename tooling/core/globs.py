@@ -3,10 +3,11 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+TAG = "tag:"
 
 
 def literal_start(pattern: str) -> str:
@@ -22,6 +23,12 @@ def could_start_with(pattern: str, start: str) -> bool:
 
 def any_match(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def selects(patterns: Sequence[str], name: str, tags: Iterable[str]) -> bool:
+    """Return whether an upstream's `include` or `exclude` matches a tool, by its name or by a pattern `tag:NAME`."""
+    by_tag = [pattern.removeprefix(TAG) for pattern in patterns if pattern.startswith(TAG)]
+    return any_match(name, patterns) or any(any_match(tag, by_tag) for tag in tags)
 
 
 class Globs(Generic[T]):

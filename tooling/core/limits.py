@@ -4,6 +4,8 @@ MIB = 1024 * 1024
 
 REQUEST_BYTES = 4 * MIB
 RESULT_BYTES = 16 * MIB
+DESCRIPTION_BYTES = 32 * MIB  # of an OpenAPI description, and of the tools that are made from it
+OPERATION_BYTES = 512 * 1024  # of one such tool's input schema
 ARGUMENT_DEPTH = 64
 TURN_CALLS = 64
 TOOLS = 10_000

@@ -135,7 +135,8 @@ class ToolFinder:
         else:
             effect, reason = test.effect or Effect.WRITE, "the test says so" if test.effect else ""
         # The stored tools follow a change of these keys only at the next sync.
-        left_out_by = "" if globs.any_match(own_name, spec.include) else "include"
+        by_tag = spec.openapi and any(pattern.startswith(globs.TAG) for pattern in spec.include)  # Tags are not stored.
+        left_out_by = "" if by_tag or globs.any_match(own_name, spec.include) else "include"
         left_out_by = "exclude" if globs.any_match(own_name, spec.exclude) else left_out_by
         return TestedTool(upstream, full_name, effect, reason, left_out_by=left_out_by, is_hook=spec.hooks)
 

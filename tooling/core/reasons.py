@@ -56,6 +56,10 @@ HIDDEN = {
         "It needs an approval that nobody can give: {why}.",
         "An admin can add approvers, mark the agent as attended, or allow the tool by a rule.",
     ),
+    "unsupported_operation": (
+        "Its OpenAPI operation cannot be sent: {fault}",
+        "Correct the description, or leave the operation out with `exclude`.",
+    ),
     "invalid_schema": ("Its input schema cannot be enforced: {fault}", "The upstream's maker must fix the schema."),
     "shadowed": ("A tool of the same name from {scope} takes its place.", "Rename one, or let the narrower expire."),
     "expired": ("This dynamic tool has expired.", "Define it again, and promote it if it should last."),

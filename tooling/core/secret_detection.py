@@ -92,8 +92,8 @@ def extract(kind: str, name: str, entry: Json) -> tuple[Json, dict[str, str]]:
         return f"${{secret:{secret}}}"
 
     entry = dict(entry)
-    for key in ("url", "http", "webhook", "secret"):
-        if key in entry:
+    for key in ("url", "openapi", "http", "webhook", "secret"):
+        if key in entry and (key != "openapi" or "://" in entry[key]):
             entry[key] = hide(key, entry[key]) if kind == "notices" else _in_address(key, entry[key], hide)
     if "headers" in entry:
         entry["headers"] = {

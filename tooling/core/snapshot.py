@@ -20,6 +20,7 @@ from tooling.core.config_schema import (
 )
 from tooling.core.globs import Globs
 from tooling.core.jsontext import Json
+from tooling.core.openapi.binding import OperationBinding
 from tooling.core.people import PersonFacts
 from tooling.core.rules import Rule
 
@@ -38,6 +39,7 @@ class BindingKind(StrEnum):
     PYTHON = "python"
     SANDBOX = "sandbox"
     HOOKS = "hooks"
+    OPENAPI = "openapi"
 
 
 class PauseKind(StrEnum):
@@ -54,12 +56,15 @@ class Binding(TypedDict, total=False):
     """How a tool is run. It is hashed into the manifest's id, so a key that does not apply is left out."""
 
     kind: Required[str]  # a BindingKind
-    # Of an MCP or Python tool:
+    # Of an MCP, OpenAPI or Python tool:
     upstream: str
     tool: str  # the upstream's own name for it
     route: str  # see `route_digest`; a built-in tool has none
     holds_secret: bool  # Its name or schema held a secret, so it cannot be served.
     always_ask: bool  # of a built-in tool
+    # An OpenAPI tool has one of these:
+    operation: OperationBinding
+    unsupported: str  # why it cannot be sent
     # Of a dynamic tool:
     source: str
     output_schema: Json
@@ -84,6 +89,11 @@ class Manifest:
         """Whether it stands for a coding agent's own tool, which the gateway judges but does not run."""
         return self.binding.get("kind") == BindingKind.HOOKS
 
+    @property
+    def fault_code(self) -> str:
+        """The reason under which it is hidden, if it has a fault."""
+        return "unsupported_operation" if "unsupported" in self.binding else "invalid_schema"
+
     @cached_property
     def mirrors_headers(self) -> bool:
         """Whether its schema asks for some arguments to be sent as HTTP headers too."""
@@ -98,7 +108,7 @@ class Manifest:
         """Return why the tool cannot be served, or ""."""
         if self.binding.get("holds_secret"):
             return "its name or schema holds one of the gateway's secrets."
-        return jsontext.storable(tool_definitions.fault(self.definition), 500)
+        return jsontext.storable(self.binding.get("unsupported") or tool_definitions.fault(self.definition), 500)
 
 
 class Tool(NamedTuple):
@@ -151,7 +161,7 @@ class Offer(NamedTuple):
 
     stateful: bool = False
     instructions: str = ""  # the accepted ones, never those in quarantine
-    capabilities: Json = {}
+    capabilities: Json = {}  # An OpenAPI upstream has only `routes`: the method and path of each operation.
 
 
 def upstream_check(upstream: str) -> str:
@@ -163,12 +173,15 @@ def binding_kind(spec: UpstreamSpec) -> BindingKind:
     """Return the kind of driver that runs this upstream's tools."""
     if spec.hooks:
         return BindingKind.HOOKS
+    if spec.openapi:
+        return BindingKind.OPENAPI
     return BindingKind.PYTHON if spec.module else BindingKind.MCP
 
 
 def route_digest(spec: UpstreamSpec) -> str:
     """Hash an upstream's address. References stay unresolved, so a rotated credential is the same route."""
-    return jsontext.digest([spec.url, spec.command, spec.args, spec.cwd, spec.module])
+    route = [spec.url, spec.command, spec.args, spec.cwd, spec.module]
+    return jsontext.digest([*route, spec.openapi] if spec.openapi else route)  # Stored digests must stay the same.
 
 
 @dataclass(frozen=True, eq=False)

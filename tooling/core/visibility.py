@@ -231,7 +231,7 @@ def unavailable_reason(
     if tool.quarantined or tool.manifest is None:
         return because("quarantined")
     if tool.manifest.fault:
-        return because("invalid_schema", fault=tool.manifest.fault)
+        return because(tool.manifest.fault_code, fault=tool.manifest.fault)
     agent = snapshot.agents[agent_name]
     covering = snapshot.rules_for(agent_name, tool)
     for rule in covering:

@@ -15,7 +15,7 @@ from tooling.ledger import answer_tracking, sealing
 from tooling.operations import metrics_store, periodic_jobs
 from tooling.runtime import concurrency, encryption, leases, scheduler, task_queue, waiters
 from tooling.telemetry import metrics
-from tooling.upstreams import connections, health
+from tooling.upstreams import drivers, health
 
 
 @contextlib.asynccontextmanager
@@ -65,7 +65,7 @@ def _start() -> None:
 async def _stop() -> None:
     """Close the upstream connections, store what is still in memory, and give up the lease."""
     task_queue.current.enabled = False
-    await connections.pool().close()
+    await drivers.close_all()
     with contextlib.suppress(db.Error):
         await concurrency.run_db(sealing.seal)
         await answer_tracking.unsaved.save()

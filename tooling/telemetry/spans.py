@@ -251,6 +251,14 @@ def upstream(receipt: Receipt, manifest: Manifest, snapshot: ConfigSnapshot) -> 
     return _span(f"tools/call {tool}", attributes, kind=SpanKind.CLIENT)
 
 
+def http_request(upstream: str, method: str, path_template: str, server: str | None) -> Scope:
+    """Start the client span of a request to a REST API."""
+    if tracer is None:
+        return _NOTHING
+    attributes = {"toolcrib.upstream": upstream, "http.request.method": method, "url.template": path_template}
+    return _span(f"{method} {path_template}", attributes | _address(server), kind=SpanKind.CLIENT)
+
+
 @functools.lru_cache(maxsize=1024)
 def _address(url: str | None) -> Json:
     """Return a span's network attributes. `url` is as configured, so any secret in it is still a `${...}` reference."""

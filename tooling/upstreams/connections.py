@@ -87,7 +87,7 @@ async def session_route(snapshot: ConfigSnapshot, upstream: str, session_id: str
         yield found.route
 
 
-def _while_connected(target: Route, before_sending: BeforeSending | None) -> BeforeSending | None:
+def while_connected(target: Route, before_sending: BeforeSending | None) -> BeforeSending | None:
     """Add to a request's last check that its person has not disconnected while it waited."""
     if not target.person:
         return before_sending
@@ -185,7 +185,7 @@ async def request(
             timeout=timeout,
             caller=caller,
             input_schema=input_schema,
-            before_sending=_while_connected(target, before_sending),
+            before_sending=while_connected(target, before_sending),
             for_session=session_id,
         )
     is_tool_result = isinstance(result.get("content"), list)

@@ -69,7 +69,7 @@ def is_per_person(snapshot: ConfigSnapshot, upstream: str) -> bool:
 
 def host(snapshot: ConfigSnapshot, upstream: str) -> str:
     """Return the scheme and host to which the upstream's credentials go, or "" for a command."""
-    url = secret_values.resolve(snapshot, f"upstreams.{upstream}", snapshot.upstreams[upstream]).url
+    url = secret_values.resolve(snapshot, f"upstreams.{upstream}", snapshot.upstreams[upstream]).address
     parts = urlsplit(url or "")
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}" if url else ""
 

@@ -100,7 +100,7 @@ def _cleaned(spec: UpstreamSpec, given: Mapping[str, str]) -> dict[str, str]:
             raise RequestError(f"Give a value for {name}.")
         if len(value) > VALUE_CHARACTERS:
             raise RequestError(f"{name} is past the limit of {VALUE_CHARACTERS:,} characters.")
-        if spec.url and not (value.isascii() and value.isprintable()):
+        if not spec.command and not (value.isascii() and value.isprintable()):
             raise RequestError(
                 f"{name} is sent in an HTTP header, so it must be one line of plain ASCII characters. Copy it again."
             )

@@ -78,6 +78,10 @@ class Driver(ABC):
         """Let the tool refuse a call before it is admitted. Return what it found, for an approver to see."""
         return None
 
+    async def close(self) -> None:
+        """Close this process's connections, as it stops."""
+        return
+
     def list_timeout(self, spec: UpstreamSpec) -> float:
         """Return the seconds that listing or probing may take."""
         return 10

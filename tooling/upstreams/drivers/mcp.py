@@ -59,6 +59,9 @@ class McpDriver(Driver):
     async def cancel(self, receipt: Receipt, handle: Any) -> None:
         await forwarding.cancel_task(receipt.upstream, receipt.session_id, handle)
 
+    async def close(self) -> None:
+        await connections.pool().close()
+
     def list_timeout(self, spec: UpstreamSpec) -> float:
         return spec.start_seconds + (30 if spec.command else 10)
 

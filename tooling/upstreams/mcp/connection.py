@@ -16,10 +16,11 @@ from tooling.core.errors import AttemptError, NotSent, UpstreamError
 from tooling.core.jsontext import Json
 from tooling.upstreams.client_info import ClientInfo
 from tooling.upstreams.mcp import framing, inbound, sdk_adapter, stdio
-from tooling.upstreams.mcp.http import Endpoint, UpstreamHTTPError
+from tooling.upstreams.mcp.http import Endpoint
 from tooling.upstreams.mcp.oauth import Grants, NoAccessToken
 from tooling.upstreams.mcp.protocol import Conversation
 from tooling.upstreams.mcp.retry_after import HandshakePostponed, RetryLater
+from tooling.upstreams.mcp.sender import UpstreamHTTPError
 from tooling.upstreams.mcp.target import LatestRoutes, Listing, Route
 
 STDERR_BYTES = 8192

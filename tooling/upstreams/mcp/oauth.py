@@ -51,7 +51,7 @@ class Grants:
 
     def _auth(self, route: Route) -> oauth.UserAuth:
         """Return the SDK's token holder for this upstream and principal. It is rebuilt when the settings change."""
-        url = route.spec.url or ""
+        url = route.spec.address or ""
         spec = route.spec.oauth or OAuthSpec()
         made_for, app = self._known.get(route.name, (None, None))
         if app is None or made_for != (url, spec):

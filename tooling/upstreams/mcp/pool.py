@@ -45,7 +45,7 @@ class Pool:
         self._on_tools_changed = on_tools_changed
         self._on_list_changed = on_list_changed
         self._changed_again: dict[tuple[str, str | None, str], bool] = {}
-        self._grants = Grants(oauth_store, redirect_uri)
+        self.grants = Grants(oauth_store, redirect_uri)
         self._upstreams: dict[str, UpstreamState] = {}
         self._current: dict[tuple[str, str | None], McpConnection] = {}
         for name in ("mcp.client", "mcp.shared.jsonrpc_dispatcher", "httpx2"):  # They log payloads and addresses.
@@ -159,10 +159,10 @@ class Pool:
             await asyncio.wait(ending)
 
     async def start_sign_in(self, route: Route, login: str) -> str:
-        return await self._grants.start(route, login)
+        return await self.grants.start(route, login)
 
     async def finish_sign_in(self, route: Route, callback_url: str, login: str) -> None:
-        await self._grants.finish(route, callback_url, login)
+        await self.grants.finish(route, callback_url, login)
 
     async def _use(
         self,
@@ -246,7 +246,7 @@ class Pool:
 
     def _upstream(self, name: str) -> UpstreamState:
         if name not in self._upstreams:
-            self._upstreams[name] = UpstreamState(self._grants, partial(self._list_changed, name))
+            self._upstreams[name] = UpstreamState(self.grants, partial(self._list_changed, name))
         return self._upstreams[name]
 
     def _list_changed(self, upstream: str, session: str | None, name: str) -> None:

@@ -35,7 +35,11 @@ class Route:
             value for name, value in self.spec.env.items() if secret_detection.must_redact_variable(name, value)
         ]
         words = [word for value in headers for word in value.split()]
-        for value in sorted([self.spec.url or "", *words, *variables, *self.secrets], key=len, reverse=True):
+        for value in sorted(
+            [self.spec.url or "", self.spec.description_url or "", *words, *variables, *self.secrets],
+            key=len,
+            reverse=True,
+        ):
             if len(value) >= 8:
                 text = text.replace(value, "[redacted]")
         return text
