@@ -114,7 +114,9 @@ def test_names_do_not_depend_on_order_and_parameters_do_not_collide():
         "/b": {"get": twin, "post": twin},
     }
     tools = listed(description(paths), headers={"k": "1"})
-    assert list(tools) == ["get_a_id", "repos_update", "get_b", "post_b"]
+    assert list(tools)[:2] == ["get_a_id", "repos_update"]
+    assert [name[:-6] for name in tools][2:] == ["twin_", "twin_"]
+    assert listed(description(dict(reversed(paths.items()))), headers={"k": "1"}) == tools
     schema = tools["repos_update"]["definition"]["inputSchema"]
     assert list(schema["properties"]) == ["id", "query_id", "header_body", "body"]
     assert schema["required"] == ["id", "body"]

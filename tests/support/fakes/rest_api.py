@@ -31,6 +31,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path.partition("?")[0] == "/openapi.json":
             api.downloads.append(request)
             answer = 200, {"Content-Type": "application/json"}, json.dumps(api.description).encode()
+        elif self.path.startswith("/.well-known/"):  # Few REST APIs publish OAuth metadata.
+            answer = 404, {}, b""
         else:
             api.requests.append(request)
             answer = api.answers.pop(0) if api.answers else (200, {"Content-Type": "application/json"}, b'{"ok":true}')

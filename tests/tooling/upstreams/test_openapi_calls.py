@@ -112,6 +112,15 @@ def test_images_files_text_and_empty_answers(server, api):
     assert text(empty).startswith("HTTP 204")
 
 
+@pytest.mark.parametrize("headers", [{}, {"Content-Type": "*"}, {"Content-Type": "*/*"}])
+def test_an_answer_of_no_type_is_judged_by_its_bytes(server, api, headers):
+    api.answers += [(200, headers, content) for content in (b'{"id": 1}', b"hello", b"\x89PNG")]
+    session = server.session("a")
+    data, plain, binary = (session.call("shop_get", {"id": "1"})["result"] for _ in range(3))
+    assert (data["structuredContent"], text(plain)) == ({"id": 1}, "hello")
+    assert binary["content"][0]["resource"]["blob"] == "iVBORw=="
+
+
 @pytest.mark.parametrize("answer", [DROP, (500, JSON, b"{}"), (303, {"Location": "/api/items/1"}, b"")])
 @pytest.mark.parametrize(("tool", "arguments"), [("shop_delete", {}), ("shop_put", {"body": {}})])
 def test_a_write_whose_answer_is_lost_is_unknown_and_is_sent_once(server, api, answer, tool, arguments):

@@ -113,13 +113,19 @@ def _as_file(document: Document, written: Any) -> Json | None:
     if not isinstance(written, dict):
         return None
     schema = document.resolve(written)
-    for option in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())):
-        option = document.resolve(option)
+    options = [document.resolve(each) for each in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()))]
+    nullable = {"nullable": True} if any(map(_takes_null, options)) else {}
+    for option in options:
         if _is_file(option):
-            return _FILE
+            return _FILE | ({"type": [*_FILE["type"], "null"]} if nullable else {})
         if isinstance(option.get("items"), dict) and _is_file(document.resolve(option["items"])):
-            return {"type": "array", "items": _FILE}
+            return {"type": "array", "items": _FILE} | nullable
     return None
+
+
+def _takes_null(schema: Json) -> bool:
+    kind = schema.get("type")
+    return schema.get("nullable") is True or "null" in (kind if isinstance(kind, list) else [kind])
 
 
 def _is_file(schema: Json) -> bool:

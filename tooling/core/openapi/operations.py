@@ -93,8 +93,6 @@ def _names(operations: list[_Written]) -> list[str]:
     """Return a different name for each operation. No name depends on their order, since rules refer to names."""
     names = [operation.name for operation in operations]
     counts = Counter(names)
-    names = [name if counts[name] == 1 else each.route_name for name, each in zip(names, operations, strict=True)]
-    counts = Counter(names)
     return [
         name if counts[name] == 1 else f"{name}_{jsontext.digest([each.method, each.path])[:6]}"
         for name, each in zip(names, operations, strict=True)

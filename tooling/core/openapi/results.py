@@ -43,9 +43,21 @@ def tool_result(response: HttpResponse, uri: str) -> Json:
     return result
 
 
+def _media_type(response: HttpResponse) -> str:
+    """Return the response's type. If it names none, or one such as `*`, text is tried as JSON."""
+    label = response.headers.get("Content-Type", "").partition(";")[0]
+    if "/" in label and "*" not in label:
+        return response.media_type
+    try:
+        response.body.decode()
+    except UnicodeDecodeError:
+        return "application/octet-stream"
+    return "application/json"
+
+
 def _content(response: HttpResponse, uri: str) -> Json:
-    kind = response.media_type
-    if kind.startswith("text/") or kind.endswith(_TEXT_ENDINGS) or "Content-Type" not in response.headers:
+    kind = _media_type(response)
+    if kind.startswith("text/") or kind.endswith(_TEXT_ENDINGS):
         text = response.text.removeprefix("\ufeff")
         result: Json = {"content": [{"type": "text", "text": text}]}
         if kind.endswith(("/json", "+json")):

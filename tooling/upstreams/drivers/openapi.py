@@ -225,7 +225,8 @@ def _url(attempt: Attempt, route: Route, request: requests.HttpRequest) -> URL:
 
 async def _multipart(parts: list[requests.Part]) -> tuple[bytes, str]:
     """Return a multipart body and its content type."""
-    form = aiohttp.FormData(default_to_multipart=True)
+    # Servers do not decode a percent-encoded filename, so names go as UTF-8, as browsers send them.
+    form = aiohttp.FormData(quote_fields=False, default_to_multipart=True)
     for part in parts:
         form.add_field(part.name, part.content, content_type=part.content_type, filename=part.filename)
     payload = form()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import aiohttp
 import httpx2
 from mcp.client import oauth
+from mcp.shared.inbound import MCP_METHOD_HEADER
 
 from tooling.core import jsontext
 from tooling.core.config_schema import OAuthSpec
@@ -53,28 +54,34 @@ class Grants:
         """Return the SDK's token holder for this upstream and principal. It is rebuilt when the settings change."""
         url = route.spec.address or ""
         spec = route.spec.oauth or OAuthSpec()
+        is_rest_api = bool(route.spec.openapi)
         made_for, app = self._known.get(route.name, (None, None))
-        if app is None or made_for != (url, spec):
+        if app is None or made_for != (url, spec, is_rest_api):
+            transport = _GuardedForRestApi if is_rest_api else _Guarded
             app = oauth.OAuthApp(
                 "Toolcrib",
                 store=self._store,
-                server_settings={url: self._settings(spec)},
-                http_client_factory=lambda: httpx2.AsyncClient(transport=_Guarded(), trust_env=False),
+                server_settings={url: self._settings(spec, is_rest_api)},
+                http_client_factory=lambda: httpx2.AsyncClient(transport=transport(), trust_env=False),
             )
-            self._known[route.name] = (url, spec), app
+            self._known[route.name] = (url, spec, is_rest_api), app
         # The SDK remembers a refusal for a while, by account. A corrected secret must not have to wait for that.
         account = jsontext.digest(spec.client_secret) if spec.grant == "client_credentials" else None
         user_id = f"{route.name}/{route.principal}" if route.principal else route.name
         return app.auth(url, user_id=user_id, account=account)
 
-    def _settings(self, spec: OAuthSpec) -> oauth.ServerSettings:
+    def _settings(self, spec: OAuthSpec, is_rest_api: bool) -> oauth.ServerSettings:
         client = None
         if spec.issuer and spec.client_id:
             client = oauth.RegisteredClient(
                 issuer=spec.issuer, client_id=spec.client_id, client_secret=spec.client_secret
             )
         if spec.grant == "client_credentials":
-            return oauth.ServerSettings(client=client, grant=oauth.client_credentials, scopes=spec.scopes or [])
+            # An MCP server must list the client's issuer in its metadata. A REST API seldom has any.
+            issuer = spec.issuer if is_rest_api else None
+            return oauth.ServerSettings(
+                client=client, issuer=issuer, grant=oauth.client_credentials, scopes=spec.scopes or []
+            )
         return oauth.ServerSettings(
             client=client,
             issuer=spec.issuer,
@@ -124,3 +131,12 @@ class _Guarded(httpx2.AsyncBaseTransport):
             raise httpx2.TransportError("the request failed") from None
         kept = [header for header in response.raw_headers if header[0].lower() != b"content-encoding"]
         return httpx2.Response(response.status, headers=kept, stream=httpx2.ByteStream(content))
+
+
+class _GuardedForRestApi(_Guarded):
+    """Holds back the MCP request with which the SDK asks for a challenge. A REST API could take a POST as a write."""
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if MCP_METHOD_HEADER in request.headers:
+            return httpx2.Response(404, stream=httpx2.ByteStream(b""))
+        return await super().handle_async_request(request)
