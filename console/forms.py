@@ -263,11 +263,14 @@ class CheckForm(EntryForm):
 
 
 class UpstreamForm(EntryForm):
-    """An `[upstreams.NAME]` entry for an HTTP server."""
+    """An `[upstreams.NAME]` entry for an MCP server over HTTP, or for a REST API."""
 
-    url = forms.CharField(
-        label="Address", help_text="Such as https://billing.example.com/mcp", widget=forms.TextInput(_NO_AUTOFILL)
+    url = _text(
+        "An MCP server's, such as https://billing.example.com/mcp. For a REST API, its server: if this is empty, the"
+        " first that its description names.",
+        "Address",
     )
+    openapi = _text("Only for a REST API, such as https://shop.example.com/openapi.json", "OpenAPI description")
     headers = LinesField(
         "One a line, such as Authorization: Bearer TOKEN. A value is stored encrypted, and from then on shows as a"
         " ${secret:…}. Leave that as it is to keep the value."
@@ -278,7 +281,11 @@ class UpstreamForm(EntryForm):
     client_secret = forms.CharField(required=False, widget=forms.PasswordInput({"autocomplete": "new-password"}))
     scopes = _text("Separated by spaces.")
     per_person = _flag("Each person connects their own account", "By OAuth, or by pasting each ${person:NAME}.")
-    trust_annotations = _flag("Trust its read-only marks", "Tools that it marks as read-only then run unasked.")
+    include = LinesField("The tools to take, one pattern a line, such as get_* or an API's tag:orders. Empty for all.")
+    exclude = LinesField("The tools to leave out, written in the same way.")
+    trust_annotations = _flag(
+        "Trust its read-only marks", "Tools that it marks as read-only, or an API's GET and HEAD, then run unasked."
+    )
     trusted = _flag("Trust its results", f"Any value in them then has a source. {_TRUST_WARNING}")
     labels = LinesField(_LABELS_HELP)
     on_change = _choice(
@@ -303,20 +310,33 @@ class UpstreamForm(EntryForm):
         if not name:
             del self.fields["enabled"], self.fields["deadline"], self.fields["on_change"]
         if self.initial["per_person"]:
-            self.fields["url"].help_text = "Changing it deletes everyone's credentials, and they must connect again."
+            for key in ("url", "openapi"):
+                self.fields[key].help_text = "Changing it deletes everyone's credentials, and they must connect again."
             self.fields["per_person"].help_text += " Turning it off deletes everyone's credentials."
+        if not self.initial["include"]:
+            self.fields["include"].help_text = "It takes no tools now. Write one pattern a line, or * for all."
         if self.initial.get("client_secret"):
             self.fields["client_secret"].help_text = "Leave it empty to keep the stored one."
 
     def values(self) -> Json:
         """Rebuild the headers and the OAuth table. An empty client secret keeps the stored one."""
         values = super().values()
+        if not (values["url"] or values["openapi"]):
+            raise RequestError("Give an MCP server's address, or a REST API's OpenAPI description.")
+        if values["openapi"] and "://" not in values["openapi"]:
+            raise RequestError(
+                "OpenAPI description: write a whole address that starts with http:// or https://. "
+                "A file is set on the host, with `toolcrib apply`."
+            )
         given = {key: values.pop(key) for key in ("issuer", "client_id", "client_secret")}
         given["scopes"] = values.pop("scopes").split()
         if given["client_id"] and not given["client_secret"]:
             given["client_secret"] = self.initial.get("client_secret")
         oauth = {"grant": values.pop("auth"), **{key: value for key, value in given.items() if value}}
         return values | {
+            "url": values["url"] or None,
+            "openapi": values["openapi"] or None,
+            "include": values["include"] or (["*"] if self.initial["include"] else []),
             "headers": _parse_headers(values["headers"]),
             "oauth": None if oauth["grant"] == "none" else oauth,
         }

@@ -19,3 +19,39 @@ for (const field of document.querySelectorAll("[data-draft]")) {
     if (detail.xhr.status < 400) sessionStorage.removeItem(key);
   });
 }
+
+// A test's list of tools keeps the rows that have every typed word.
+document.addEventListener("input", ({ target }) => {
+  if (!target.matches("[data-filters]")) return;
+  const words = target.value.toLowerCase().split(/\s+/);
+  const rows = [...document.getElementById(target.dataset.filters).rows];
+  for (const row of rows) {
+    const text = `${row.textContent} ${row.dataset.tags}`.toLowerCase();
+    row.hidden = !words.every((word) => text.includes(word));
+  }
+  const count = `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
+  document.getElementById("trial-count").textContent = target.value ? count : "";
+});
+
+// A test's tags go in and out of the form's Include.
+const include = document.querySelector(".entry-form [name=include]");
+const included = () => include.value.split("\n").map((line) => line.trim()).filter(Boolean);
+const tagPattern = (button) => `tag:${button.dataset.tag.replace(/[*?[]/g, "[$&]")}`;
+
+function markTags() {
+  const lines = included();
+  for (const button of document.querySelectorAll("[data-tag]")) button.ariaPressed = lines.includes(tagPattern(button));
+}
+
+if (include) {
+  include.addEventListener("input", markTags);
+  document.addEventListener("htmx:afterSettle", markTags);
+  document.addEventListener("click", ({ target }) => {
+    const button = target.closest("[data-tag]");
+    if (!button) return;
+    const pattern = tagPattern(button);
+    const others = included().filter((line) => line !== pattern && line !== "*");
+    include.value = (included().includes(pattern) ? others : [...others, pattern]).join("\n");
+    markTags();
+  });
+}

@@ -19,7 +19,7 @@ from tooling import models
 from tooling.config import snapshot_store
 from tooling.config.changeset import ChangeSet
 from tooling.config.files import Applied
-from tooling.core import globs
+from tooling.core import endpoints, globs
 from tooling.core.config_schema import ConfigurableEffect, ToolSpec
 from tooling.core.jsontext import Json
 from tooling.core.snapshot import ConfigSnapshot, Manifest
@@ -56,6 +56,15 @@ class ManifestOut:
 
 
 @dataclass
+class OperationOut:
+    """Where an OpenAPI tool's calls are sent."""
+
+    method: str
+    path: str
+    server: str
+
+
+@dataclass
 class AgentReasonOut:
     """Why an agent's new session would show or hide a tool."""
 
@@ -68,6 +77,7 @@ class ToolDetailOut(ToolOut):
     """A tool with its definition, settings, rules and latest manifests."""
 
     definition: Json | None
+    operation: OperationOut | None
     settings: ToolSpec | None
     provenance: tool_provenance.ToolProvenance | None
     entry: entries.StoredEntryOut | None
@@ -148,9 +158,11 @@ def get_tool(request: ApiRequest, name: str, key: str = "") -> ToolDetailOut:
     rules = snapshot.rules if row.upstream != "capabilities" else ()
     reasons = previews.by_agent(snapshot, tool) if tool else {}
     history = models.Manifest.objects.filter(tool_key=row.key).order_by("-created_at")[:MANIFESTS]
+    endpoint = endpoints.of_manifest(snapshot, manifest)
     return ToolDetailOut(
         **vars(_described(snapshot, row.key, (row.name, row.full_name, row.upstream), manifest)),
         definition=manifest.definition if manifest else None,
+        operation=OperationOut(*endpoint) if endpoint else None,
         settings=snapshot.settings.get(row.full_name),
         provenance=tool_provenance.of(snapshot, tool) if tool else None,
         entry=entries.stored("tools").get(row.full_name),

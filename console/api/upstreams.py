@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Self
 
@@ -15,13 +15,13 @@ from console.api import entries
 from console.api.admin import ADMIN, READER, ByName, Page, Text, threaded
 from console.api.base import ApiRequest, problems
 from console.api.schemas import Body
-from console.presenters import states
+from console.presenters import operations, states
 from tooling import models
 from tooling.config import snapshot_store
 from tooling.core.config_schema import OAuthSpec
 from tooling.core.errors import AttemptError, NotFound, SignInNeeded
 from tooling.core.snapshot import ConfigSnapshot, PauseKind, Tool, upstream_check
-from tooling.upstreams import setup
+from tooling.upstreams import trials
 
 router = Router()
 
@@ -47,6 +47,9 @@ class UpstreamSettingsOut:
     """An upstream's settings, without the values of its headers and variables."""
 
     url: str | None
+    openapi: str | None
+    include: list[str]
+    exclude: list[str]
     command: str | None
     args: list[str]
     module: str | None
@@ -70,6 +73,7 @@ class UpstreamDetailOut(UpstreamOut):
     """An upstream with its settings, the agents that reach it, and what it says about itself."""
 
     settings: UpstreamSettingsOut
+    servers: Annotated[list[str], Field(description="Where an API's accepted operations are sent.")]
     agents: list[str]
     stateful: bool
     instructions: Annotated[str, Field(description="The accepted ones, which agents get.")]
@@ -77,18 +81,37 @@ class UpstreamDetailOut(UpstreamOut):
 
 
 class TrialIn(Body):
-    """An HTTP server to connect to, with the keys of an `[upstreams.NAME]` entry."""
+    """An MCP server or a REST API to connect to, with the keys of an `[upstreams.NAME]` entry."""
 
-    url: Text
+    url: Text | None = None
+    openapi: Text | None = None
     headers: dict[str, str] = {}
     oauth: OAuthSpec | None = None
+    include: list[str] = ["*"]
+    exclude: list[str] = []
+    trust_annotations: bool = False
 
     @model_validator(mode="after")
     def _is_unicode(self) -> Self:
         """Refuse a lone surrogate, which JSON can carry and a configuration file cannot."""
         if re.search(r"[\ud800-\udfff]", json.dumps(self.model_dump(), ensure_ascii=False)):
             raise ValueError("a value holds half of a surrogate pair")
+        if not (self.url or self.openapi):
+            raise ValueError("give url, openapi or both")
         return self
+
+
+@dataclass
+class TrialToolOut:
+    """A tool that a server offered. Only an OpenAPI operation has a method, a path, a server and tags."""
+
+    name: str
+    effect: str
+    method: str
+    path: str
+    server: str
+    tags: list[str]
+    hidden: Annotated[str, Field(description="Why it would be hidden. Empty if it would not be.")]
 
 
 @dataclass
@@ -99,6 +122,10 @@ class TrialOut:
     tools: list[str]
     error: str | None = None
     sign_in_needed: bool = False
+    details: list[TrialToolOut] = field(default_factory=list)
+    servers: list[str] = field(default_factory=list)
+    tags: dict[str, int] = field(default_factory=dict)
+    left_out: int = 0
 
 
 def _describer(snapshot: ConfigSnapshot) -> Callable[[str], UpstreamOut]:
@@ -143,6 +170,9 @@ def get_upstream(request: ApiRequest, name: str) -> UpstreamDetailOut:
     groups = {name, *(g for tool in snapshot.tools.values() if tool.upstream == name for g in snapshot.groups_of(tool))}
     settings = UpstreamSettingsOut(
         url=spec.url,
+        openapi=spec.openapi,
+        include=spec.include,
+        exclude=spec.exclude,
         command=spec.command,
         args=spec.args,
         module=spec.module,
@@ -163,6 +193,7 @@ def get_upstream(request: ApiRequest, name: str) -> UpstreamDetailOut:
     return UpstreamDetailOut(
         **vars(_describer(snapshot)(name)),
         settings=settings,
+        servers=operations.servers(snapshot, name),
         agents=[agent for agent, granted in snapshot.agents.items() if groups.intersection(granted.groups)],
         stateful=bool(offer and offer.stateful),
         instructions=offer.instructions if offer else "",
@@ -175,7 +206,14 @@ def get_upstream(request: ApiRequest, name: str) -> UpstreamDetailOut:
 def test_upstream(request: ApiRequest, name: str, body: TrialIn) -> TrialOut:
     """Connect to a server and list its tools, without saving it. No stored setting or secret is used."""
     try:
-        tools = setup.trial(name, body.model_dump(exclude_defaults=True), request.auth.actor)
-        return TrialOut(True, [tool.name for tool in tools])
+        trial = trials.of_entry(name, body.model_dump(exclude_defaults=True), request.auth.actor)
     except AttemptError as failure:
         return TrialOut(False, [], str(failure), isinstance(failure, SignInNeeded))
+    return TrialOut(
+        ok=True,
+        tools=[tool.name for tool in trial.tools],
+        details=[TrialToolOut(**tool._asdict()) for tool in trial.tools],
+        servers=trial.servers,
+        tags=dict(trial.tags),
+        left_out=trial.left_out,
+    )

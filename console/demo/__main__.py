@@ -16,12 +16,13 @@ import django
 import httpx2
 from django.core.management import call_command
 
-from console.demo import coding_agent, scenarios
+from console.demo import coding_agent, scenarios, supplier_api
 from tooling.core.roles import Role
 
 TOUR = """
-Four requests wait in the inbox, one write is in doubt, a check has flipped and a changed tool is in quarantine.
+Several requests wait in the inbox, one write is in doubt, a check has flipped and a changed tool is in quarantine.
 The session "Claude Code in shop" is a coding agent's conversation, with its shell commands and edits.
+The upstream "supplier" is a REST API, whose tools come from its OpenAPI description.
 
   Console:  {url}
   Login:    admin
@@ -30,10 +31,12 @@ The session "Claude Code in shop" is a coding agent's conversation, with its she
 Ctrl+C stops the demo and deletes its data."""
 
 
-def set_up_home(home: Path) -> tuple[dict[str, str], str]:
+def set_up_home(home: Path, supplier_port: int) -> tuple[dict[str, str], str]:
     """Configure a new home, and return the credentials for the scenarios and the admin's password."""
-    for name in ("toolcrib.toml", "orders_server.py", "warehouse_tools.py"):
+    for name in ("orders_server.py", "warehouse_tools.py"):
         shutil.copy(Path(__file__).with_name(name), home)
+    config = Path(__file__).with_name("toolcrib.toml").read_text(encoding="utf-8")
+    (home / "toolcrib.toml").write_text(config.replace(":8001/", f":{supplier_port}/"), encoding="utf-8")
     (home / ".env").write_text("WAREHOUSE_VPN=up\n")
     os.environ.update(TOOLCRIB_HOME=str(home), DJANGO_SETTINGS_MODULE="console.settings", DEMO_PYTHON=sys.executable)
     django.setup()
@@ -47,7 +50,7 @@ def set_up_home(home: Path) -> tuple[dict[str, str], str]:
     actor = apply.COMMAND_LINE
     files.apply_file(home / "toolcrib.toml")
     users.add("demo-script", Role.ADMIN, actor)
-    agents = ("support", "triage", "analyst", "dev")
+    agents = ("support", "triage", "analyst", "buyer", "dev")
     keys = {agent: credentials.issue(CredentialKind.AGENT, agent, actor) for agent in agents}
     keys["script"] = credentials.issue(CredentialKind.USER, "demo-script", actor)
     password = users.add("admin", Role.ADMIN, actor)
@@ -80,7 +83,7 @@ def main(port: str) -> None:
     """Run the demo until it is interrupted, then delete its home."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the home is deleted
     with tempfile.TemporaryDirectory(prefix="toolcrib-demo-") as folder:
-        credentials, password = set_up_home(Path(folder))
+        credentials, password = set_up_home(Path(folder), supplier_api.start())
         client = scenarios.DemoClient(f"http://127.0.0.1:{port}", Path(folder), credentials)
         threading.Thread(target=lambda: asyncio.run(run_scenarios(client, password)), daemon=True).start()
         call_command("serve", "--port", port)

@@ -185,6 +185,15 @@ async def scripts(demo: DemoClient) -> None:
     await report.call("define_dynamic_tool", wait=0, **DEFINITION)
 
 
+async def rest_api(demo: DemoClient) -> None:
+    """Read from and write to a REST API, meet a 404, and leave a DELETE held."""
+    chat = await demo.open("buyer", "restocking")
+    await chat.call("supplier_listParts", q="vice")
+    await chat.call("supplier_getPart", sku="BV-999")
+    await chat.call("supplier_createOrder", body={"sku": "BV-150", "quantity": 4})
+    await chat.call("supplier_cancelOrder", wait=0, id=501, reason="Ordered twice")
+
+
 async def unknown_outcome(demo: DemoClient) -> None:
     """Crash the upstream during a write, which blocks the session's next write."""
     chat = await demo.open("support", "chat 107", user="c-23")
@@ -204,7 +213,7 @@ async def changes(demo: DemoClient, ticket: Conversation) -> None:
 
 async def run_all(demo: DemoClient) -> None:
     """Run every scenario once."""
-    for scenario in (deploys, everyday_work, mistakes, planted_address, approvals, personal_key, scripts):
+    for scenario in (deploys, everyday_work, mistakes, planted_address, approvals, personal_key, scripts, rest_api):
         await scenario(demo)
     ticket = await disclosure(demo)
     await unknown_outcome(demo)

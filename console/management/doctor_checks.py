@@ -20,7 +20,9 @@ from console import celery, event_logs, logging_config, tracing
 from console.management import bootstrap
 from console.templatetags.links import entry_url
 from tooling.config import snapshot_store
+from tooling.core.config_schema import UpstreamSpec
 from tooling.core.errors import AttemptError, RequestError, SignInNeeded
+from tooling.core.jsontext import Json
 from tooling.core.snapshot import ConfigSnapshot, upstream_check
 from tooling.models import Installation
 from tooling.operations import gauges, metrics_store
@@ -173,6 +175,7 @@ async def _upstreams(snapshot: ConfigSnapshot, *, served: bool) -> list[tuple[st
     try:
         return await asyncio.gather(*map(check_one, names))
     finally:
+        await drivers.close_all()
         await connections.pool().close()
 
 
@@ -187,7 +190,7 @@ async def _upstream(snapshot: ConfigSnapshot, name: str) -> Finding:
     secret_values.open_scope()
     try:
         async with asyncio.timeout(seconds):
-            count = len((await personal_sync.list_tools(snapshot, name, seconds)).tools)
+            tools = (await personal_sync.list_tools(snapshot, name, seconds)).tools
     except SignInNeeded as error:
         if spec.per_person:
             return Finding(Level.FAULT, str(error), f"Connect in the console: {personal.PAGE_PATH}")
@@ -199,10 +202,18 @@ async def _upstream(snapshot: ConfigSnapshot, name: str) -> Finding:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
     else:
-        return Finding(Level.OK, f"It offers {count} tool{pluralize(count)}.")
+        return Finding(Level.OK, _offer_in_words(spec, tools))
     if output := driver.error_output(name).strip():
         cause += f" Its last line on stderr: {secret_values.redactor(snapshot).text(output.splitlines()[-1])}"
     return Finding(Level.FAULT, cause, f"{driver.remedy(spec)} under [upstreams.{name}].")
+
+
+def _offer_in_words(spec: UpstreamSpec, tools: list[Json]) -> str:
+    if not spec.openapi:
+        return f"It offers {len(tools)} tool{pluralize(len(tools))}."
+    unsupported = sum("unsupported" in tool for tool in tools)
+    hidden = f", of which {unsupported} cannot be sent" if unsupported else ""
+    return f"Its description has {len(tools)} operation{pluralize(len(tools))}{hidden}. None was called."
 
 
 def _capture_exporters_log() -> logging.handlers.BufferingHandler:

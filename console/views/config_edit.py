@@ -24,7 +24,7 @@ from tooling.core.roles import Right
 from tooling.core.snapshot import ConfigSnapshot, Pause, PauseKind
 from tooling.models import ENTRIES, ConfigEntry, DeclaredEntry, Tool
 from tooling.sessions import previews
-from tooling.upstreams import setup
+from tooling.upstreams import setup, trials
 
 SHIFTS_SHOWN = 200  # for each agent
 
@@ -163,17 +163,23 @@ def preview(request: PageRequest, changeset: ChangeSet, already_warned: tuple[st
     return _render_result(request, "catalog/preview.html", _preview_context(request, changeset, already_warned))
 
 
-def _test_connection(request: PageRequest, form: EntryForm) -> HttpResponse:
+def _test_connection(request: PageRequest, form: EntryForm, name: str) -> HttpResponse:
     """Connect to the upstream that the form describes and list its tools, without saving it."""
-    entry = form.values()
+    entry, actor = form.values(), request.user.username
     context: dict[str, Any]
     try:
-        context = {"tools": setup.trial(form.cleaned_data["name"], entry, request.user.username)}
+        if name:
+            changeset = ChangeSet()
+            changeset.change("upstreams", name, entry, form.cleaned_data["version"])
+            context = {"trial": trials.of_change(changeset.apply(actor, dry_run=True).after, name, actor)}
+        else:
+            given = {key: value for key, value in entry.items() if value is not None}
+            context = {"trial": trials.of_entry(form.cleaned_data["name"], given, actor)}
     except SignInNeeded:
         context = {"sign_in": True}
     except AttemptError as failure:
         context = {"failure": str(failure)}
-    return _render_result(request, "upstreams/trial.html", context)
+    return _render_result(request, "upstreams/trial.html", context | {"is_saved": bool(name)})
 
 
 @page(Right.ADMINISTER, "GET", "POST")
@@ -195,8 +201,8 @@ def edit(request: PageRequest, kind: str, name: str = "") -> HttpResponse:
         return render(request, "catalog/edit.html", found | {"form": form, "is_hooks": is_hooks})
     if not name:
         require_free_name(kind, posted.get("name", "").strip())
-    if "test" in posted and kind == "upstreams" and not (name or is_hooks):
-        return _test_connection(request, form)
+    if "test" in posted and kind == "upstreams" and not is_hooks:
+        return _test_connection(request, form, name)
     changeset = ChangeSet()
     if kind == "tools" and "suggested" in posted:  # The button on a tool's page sends no other field.
         changeset.change(kind, name, {"targets": posted.getlist("suggested")}, shown_version(request))

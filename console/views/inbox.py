@@ -10,7 +10,7 @@ from django.urls import reverse
 from django_htmx.http import push_url, trigger_client_event
 
 from console import filters
-from console.presenters import held_calls, paging
+from console.presenters import held_calls, operations, paging
 from console.presenters.provenance import CallBackground
 from console.views.base import PageRequest, page, redirect_back
 from tooling import approvals
@@ -52,6 +52,7 @@ def request_context(receipt: Receipt, person: Person) -> dict[str, Any]:
         "receipt": receipt,
         "ending": ending,
         "manifest": manifest,
+        "endpoint": operations.request_of(snapshot, manifest, receipt),
         "background": CallBackground(snapshot, receipt),
         "needs": needs,
         "votes": votes,

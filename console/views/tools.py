@@ -10,14 +10,14 @@ from django.template.defaultfilters import pluralize
 
 from console import filters
 from console.forms import EFFECTS
-from console.presenters import catalog_table, paging, tool_lookup, tool_provenance
+from console.presenters import catalog_table, operations, paging, tool_lookup, tool_provenance
 from console.presenters.paging import Page
 from console.views import config_edit
 from console.views.base import PageRequest, page
 from tooling import models
 from tooling.config import quarantine, snapshot_store
 from tooling.config.changeset import ChangeSet
-from tooling.core import globs
+from tooling.core import endpoints, globs
 from tooling.core.config_schema import BUILTIN_GROUPS
 from tooling.core.errors import RequestError
 from tooling.core.reasons import Reason
@@ -79,7 +79,7 @@ def set_effects(request: PageRequest) -> HttpResponse:
     return config_edit.redirect_with_drift(request, f"Changed the settings of {count} tool{pluralize(count)}.")
 
 
-def quarantine_context(row: models.Tool) -> dict[str, Any]:
+def quarantine_context(snapshot: ConfigSnapshot, row: models.Tool) -> dict[str, Any]:
     """Return the context of `tools/change.html`: a quarantined definition beside the accepted one."""
     before, after = (
         offer and {"definition": offer["definition"]} | {key: value for key, value in offer.items() if value}
@@ -89,6 +89,7 @@ def quarantine_context(row: models.Tool) -> dict[str, Any]:
         "tool": row,
         "before": before,
         "after": after,
+        "sent": operations.change_of(snapshot, row),
         "digest": quarantine.review_digest(row),
         "rejected_at": row.rejection and datetime.fromisoformat(row.rejection["at"]),
         "note_length": quarantine.NOTE_CHARACTERS,
@@ -131,12 +132,14 @@ def show(request: PageRequest, name: str) -> HttpResponse:
     tool = snapshot.tools.get(row.key)
     reasons = previews.by_agent(snapshot, tool) if tool else {}
     for_people = previews.by_agent(snapshot, tool, for_people=True) if tool else {}
+    manifest = snapshot_store.manifests([row.manifest_id]).get(row.manifest_id or "")
     gated = row.upstream != "capabilities"
     context = {
         **config_edit.entry_context("tools", row.full_name),
         "row": row,
         "tool": tool,
-        "manifest": snapshot_store.manifests([row.manifest_id]).get(row.manifest_id or ""),
+        "manifest": manifest,
+        "endpoint": endpoints.of_manifest(snapshot, manifest),
         "built_in": row.upstream in BUILTIN_GROUPS,
         "gated": gated,
         "unavailable": previews.unavailable_reasons(snapshot).get(row.key),
@@ -149,7 +152,7 @@ def show(request: PageRequest, name: str) -> HttpResponse:
             (agent, why, for_people.get(agent, why)) for agent, why in reasons.items() if why.code != "not_granted"
         ],
         "others": [agent for agent, why in reasons.items() if why.code == "not_granted"],
-        "change": tool and row.quarantined and quarantine_context(row),
+        "change": tool and row.quarantined and quarantine_context(snapshot, row),
         "pause": config_edit.pause_of(snapshot, PauseKind.TOOL, row.full_name),
         "history": _history(row),
         "receipts": filters.brief(models.Receipt.objects.filter(tool=row.name)).order_by("-id")[:10],

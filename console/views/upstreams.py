@@ -12,7 +12,7 @@ from django.urls import reverse
 from django_htmx.http import HttpResponseClientRedirect
 
 from console.forms import EFFECTS
-from console.presenters import paging, states
+from console.presenters import operations, paging, states
 from console.templatetags.links import entry_url
 from console.views import config_edit, connections, tools
 from console.views.base import PageRequest, page, redirect_back
@@ -87,6 +87,8 @@ def show(request: PageRequest, name: str) -> HttpResponse:
         **config_edit.entry_context("upstreams", name),
         **tools.table_context(request, snapshot, offered),
         "verdict": _verdict(name),
+        "servers": operations.servers(snapshot, name),
+        "unsupported": sum(bool(tool.manifest and "unsupported" in tool.manifest.binding) for tool in offered),
         "offer": snapshot.offers.get(name),
         "quarantined": sum(tool.quarantined for tool in offered),
         "instructions_wait": name in snapshot.quarantined_instructions,
@@ -112,7 +114,10 @@ def changes(request: PageRequest, name: str) -> HttpResponse:
         "waiting": len(waiting) + (name in snapshot.quarantined_instructions),
         "rejected": len(rejected) + (name in snapshot.rejected_instructions),
         "shows_rejected": shows_rejected,
-        "changes": [*map(_instructions_context, pins), *map(tools.quarantine_context, quarantined)],
+        "changes": [
+            *map(_instructions_context, pins),
+            *(tools.quarantine_context(snapshot, row) for row in quarantined),
+        ],
     }
     return render(request, "upstreams/changes.html", context)
 
@@ -142,6 +147,7 @@ def review(request: PageRequest, name: str) -> HttpResponse:
     offered = [tool for tool in _tools(snapshot, name) if tool.manifest]
     if request.method != "POST":
         context |= {"rows": paging.by_number(request, offered, 200), "effects": EFFECTS, "verdict": _verdict(name)}
+        context["servers"] = operations.servers(snapshot, name)
         return render(request, "upstreams/review.html", context | {"agents": snapshot.agents.items()})
     edits = changeset.ChangeSet()
     # Only what the admin changed is written, so that a tool left alone goes on following its upstream.

@@ -45,7 +45,7 @@ def demo(program, folder):
 
 def test_the_demo_shows_each_of_its_scenarios(tmp_path):
     with demo(Path(sys.executable).with_name("toolcrib"), tmp_path) as http:
-        assert http.get("/counts").json() == {"/me": 1, "/inbox": 6, "/reconcile": 1}
+        assert http.get("/counts").json() == {"/me": 1, "/inbox": 7, "/reconcile": 1}
         assert "define_dynamic_tool" in http.get("/inbox").text
         first = http.get("/inbox").text
         assert "<mark>records@audit-desk.example</mark>" in first
@@ -57,6 +57,11 @@ def test_the_demo_shows_each_of_its_scenarios(tmp_path):
         assert "execute_code" in http.get("/receipts?state=succeeded&agent=analyst").text
         assert "quarantined" in http.get("/tools/desk_add_note").text
         assert "desk_refund" in http.get("/me").text
+        assert "1 operation is hidden" in http.get("/upstreams/supplier").text
+        for tool, state in (("listParts", "succeeded"), ("getPart", "failed"), ("createOrder", "succeeded")):
+            assert "/receipts/rcp_" in http.get(f"/receipts?tool=supplier_{tool}&state={state}").text
+        cancellation = re.search(r"/receipts/rcp_\w+", http.get("/receipts?tool=supplier_cancelOrder&state=held").text)
+        assert "/orders/501?reason=Ordered%20twice" in http.get(cancellation[0]).text
         for error in ("withheld", "sign_in_needed"):
             assert "/receipts/rcp_" in http.get(f"/receipts?person=admin&error={error}").text
         conversation = re.search(r"/sessions/ses_\w+", http.get("/receipts?tool=local_write").text)[0]

@@ -15,6 +15,7 @@ from tooling.runtime import secret_values
 # The keys that a client's file sets. A second import leaves an admin's other settings alone.
 _IMPORTED_KEYS = {
     "url",
+    "openapi",  # No client sets it, but with it the same `url` is another kind of server.
     "transport",
     "headers",
     "oauth",

@@ -258,7 +258,11 @@ def rebuild(snapshot: ConfigSnapshot, upstream: str) -> None:
         settings.NAME_LENGTH,
     )
     route = route_digest(spec)
-    manifests = {row.key: _manifest(snapshot, row, spec, route) for row in rows if row.accepted}
+    manifests = {
+        row.key: manifest_of(snapshot, row.full_name, upstream, row.accepted, spec, route)
+        for row in rows
+        if row.accepted
+    }
     store(manifests.items())
     for row in rows:
         values = {
@@ -273,18 +277,19 @@ def rebuild(snapshot: ConfigSnapshot, upstream: str) -> None:
     _drop_unused_verdicts(snapshot)
 
 
-def _manifest(snapshot: ConfigSnapshot, row: models.Tool, spec: UpstreamSpec, route: str) -> Manifest:
+def manifest_of(
+    snapshot: ConfigSnapshot, full_name: str, upstream: str, accepted: OfferedTool, spec: UpstreamSpec, route: str
+) -> Manifest:
     """Build a tool's manifest. An admin's settings override the tool's own, which override the upstream's."""
-    accepted: OfferedTool = row.accepted
     definition = accepted["definition"]
-    setting = snapshot.settings.get(row.full_name)
+    setting = snapshot.settings.get(full_name)
     annotations = definition.get("annotations")
     marked_read = spec.trust_annotations and isinstance(annotations, dict) and annotations.get("readOnlyHint") is True
     effect = (setting and setting.effect) or accepted.get("effect") or (Effect.READ if marked_read else Effect.WRITE)
     deadline = (setting and setting.deadline) or accepted.get("deadline") or spec.deadline_seconds
     binding: Binding = {
         "kind": binding_kind(spec),
-        "upstream": row.upstream,
+        "upstream": upstream,
         "tool": definition["name"],
         "route": route,
     }

@@ -131,7 +131,8 @@ class ToolFinder:
         elif manifest:
             effect, reason = manifest.effect, f"the upstream {upstream} says so"
         elif test.effect == "idempotent" and not spec.module:
-            effect, reason = Effect.WRITE, f"only [tools.{full_name}] can make an MCP tool idempotent"
+            kind = "an OpenAPI" if spec.openapi else "an MCP"
+            effect, reason = Effect.WRITE, f"only [tools.{full_name}] can make {kind} tool idempotent"
         else:
             effect, reason = test.effect or Effect.WRITE, "the test says so" if test.effect else ""
         # The stored tools follow a change of these keys only at the next sync.
