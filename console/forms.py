@@ -300,9 +300,11 @@ class UpstreamForm(EntryForm):
         """Flatten the headers and the OAuth table into fields."""
         oauth = {} if spec["oauth"] is None else {"grant": "browser"} | spec["oauth"]
         headers = [f"{name}: {value}" for name, value in spec["headers"].items()]
+        self._takes_no_tools = not spec["include"]
         return (
             spec
             | oauth
+            | {"include": [] if spec["include"] == ["*"] else spec["include"]}  # A line added under * would do nothing.
             | {"headers": headers, "auth": oauth.get("grant"), "scopes": " ".join(oauth.get("scopes") or ())}
         )
 
@@ -313,7 +315,7 @@ class UpstreamForm(EntryForm):
             for key in ("url", "openapi"):
                 self.fields[key].help_text = "Changing it deletes everyone's credentials, and they must connect again."
             self.fields["per_person"].help_text += " Turning it off deletes everyone's credentials."
-        if not self.initial["include"]:
+        if self._takes_no_tools:
             self.fields["include"].help_text = "It takes no tools now. Write one pattern a line, or * for all."
         if self.initial.get("client_secret"):
             self.fields["client_secret"].help_text = "Leave it empty to keep the stored one."
@@ -336,7 +338,7 @@ class UpstreamForm(EntryForm):
         return values | {
             "url": values["url"] or None,
             "openapi": values["openapi"] or None,
-            "include": values["include"] or (["*"] if self.initial["include"] else []),
+            "include": values["include"] or ([] if self._takes_no_tools else ["*"]),
             "headers": _parse_headers(values["headers"]),
             "oauth": None if oauth["grant"] == "none" else oauth,
         }

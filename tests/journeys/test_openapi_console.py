@@ -10,8 +10,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import PHONE
+from tests.support.fakes.oauth_provider import CLIENT_ID, CLIENT_SECRET, oauth_provider
 from tests.support.fakes.rest_api import body, description, parameter, rest_api
-from tests.support.server import Toolcrib
+from tests.support.server import Toolcrib, in_thread
 from tooling.config import apply
 
 pytestmark = pytest.mark.long
@@ -188,3 +189,48 @@ def test_the_inbox_and_a_receipt_show_the_request_that_is_sent(server, api):
     assert f"DELETE {api.url}/v1/items/{{id}}" in words(console.get(f"/receipts/{refused}"))
     add(server, "asked", openapi=api.openapi, url=f"{api.url}/v2")
     assert f"DELETE {target}[redacted] at an address that" in words(console.get(f"/receipts/{id}"))
+
+
+def test_an_admin_signs_in_to_an_api_from_the_form(server, api, visit):
+    with oauth_provider(server.folder / "tokens") as provider:
+        page = visit(server, "/new/upstream")
+        page.get_by_label("Name", exact=True).fill("guarded")
+        page.get_by_label("OpenAPI description").fill(api.openapi)
+        page.get_by_label("OAuth").select_option("browser")
+        page.get_by_label("Issuer").fill(provider.issuer)
+        page.get_by_label("Client id").fill(CLIENT_ID)
+        page.get_by_label("Client secret").fill(CLIENT_SECRET)
+        page.get_by_label("Trust its read-only marks").check()
+        press(page, "Add, and review its tools")
+        press(page, "Sign in")
+        expect(page.locator("body")).to_contain_text("Signed in.")
+        assert server.session("a").call("guarded_get", {"id": "1"})["state"] == "succeeded"
+        assert api.requests[-1].headers["Authorization"].split()[1] in provider.tokens.read_text()
+
+
+def test_a_person_connects_to_an_api_that_has_only_a_description(server, api):
+    headers = {"Authorization": "Bearer ${person:TOKEN}"}
+    assert server.post("/upstreams/own/test", {"openapi": api.openapi, "headers": headers})["ok"]
+    add(server, "own", openapi=api.openapi, per_person=True, headers=headers)
+    assert server.api("PUT", "/me/connections/own", {"secrets": {"TOKEN": TOKEN}}).is_success
+    assert server.post("/upstreams/own/sync")["ok"]
+    assert api.downloads[-1].headers["Authorization"] == f"Bearer {TOKEN}"
+    form = FORM | {"openapi": api.openapi, "per_person": "on", "headers": "Authorization: Bearer ${person:TOKEN}"}
+    assert "It offers 2 tools" in server.console().post("/edit/upstream/own", data=form | {"test": 1}).text
+    assert "Authorization" not in api.downloads[-1].headers
+
+
+def test_an_api_is_not_taken_for_an_mcp_server_at_its_url(server, api):
+    add(server, "same", openapi=api.openapi, url=f"{api.url}/api")
+
+    async def listed():
+        async with server.mcp(server.key("a")) as client:
+            return (await client.list_resources()).resources, (await client.list_prompts()).prompts
+
+    assert in_thread(listed()) == ([], [])
+    assert not api.requests
+    file = server.folder / "mcp.json"
+    file.write_text(json.dumps({"mcpServers": {"same": {"url": f"{api.url}/api"}}}))
+    server.run("import", file)
+    assert "openapi" in stored(server, "same")
+    assert "openapi" not in stored(server, "same-2")
