@@ -95,6 +95,7 @@ class Environment(BaseModel):
     sandbox_seconds: float = Field(10, gt=0, le=3600)
     sandbox_megabytes: int = Field(128, ge=1)
     retention_days: float = Field(0, ge=0, le=36_500)
+    search_model: str = ""
     trace_url: Annotated[str, _WEB, AfterValidator(_has_trace_id)] = ""
     trace_content: bool = False
     log_level: Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(str.upper)] = "INFO"

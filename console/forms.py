@@ -201,6 +201,7 @@ class ToolForm(EntryForm):
     effect = forms.TypedChoiceField(required=False, empty_value=None, choices=[("", "As its upstream says"), *EFFECTS])
     deadline = SecondsField(required=False, label="Deadline, in seconds", help_text="Empty for its upstream's.")
     enabled = _flag("Enabled")
+    keywords = LinesField("More words and phrases by which a search finds it, one a line.")
     redact = LinesField("Paths to mask in stored arguments and results, one a line, such as card.number")
     targets = LinesField("The arguments that say to whom or on what it acts, one path a line.")
     no_targets = _flag("It has no targets", "Then only its links need a source. With neither, no call is traced.")

@@ -43,6 +43,7 @@ MAX_SHARE = max(MAX_CALLS // 2, 1)  # the quota of one agent, one upstream or on
 SANDBOX_SECONDS = env.sandbox_seconds
 SANDBOX_MEGABYTES = env.sandbox_megabytes
 RETENTION_DAYS = env.retention_days
+SEARCH_MODEL = env.search_model
 TRACE_URL = env.trace_url
 TRACE_CONTENT = env.trace_content
 OIDC_ISSUER = env.oidc_issuer

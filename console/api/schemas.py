@@ -66,7 +66,7 @@ class ActivationOut(BaseModel):
 class SearchIn(Body):
     """A search for tools."""
 
-    query: str
+    query: str = Field(description="Only its first 2,000 characters are used.")
     limit: int = Field(10, ge=1, le=100)
 
 
@@ -94,6 +94,7 @@ class SearchOut(ActivationOut, ToolsOut):
     """The tools that a search found, and the groups that it activated."""
 
     unavailable_tools: list[UnavailableOut]
+    semantic: bool = Field(description="Whether embeddings took part in the ranking.")
 
 
 class CallIn(Body):

@@ -100,7 +100,7 @@ async def read_messages(request: ApiRequest, id: str, body: schemas.MessagesIn) 
 
 @router.post("/{id}/search", auth=SESSION, response=schemas.SearchOut, openapi_extra=problems(409))
 async def search(request: ApiRequest, id: str, body: schemas.SearchIn) -> HttpResponse:
-    return answer(await concurrency.run_db(discovery.search, await _in_use(request, id), body.query, body.limit))
+    return answer(await discovery.search(await _in_use(request, id), body.query, body.limit))
 
 
 @router.post(

@@ -27,6 +27,7 @@ from tooling.core.snapshot import ConfigSnapshot, upstream_check
 from tooling.models import Installation
 from tooling.operations import gauges, metrics_store
 from tooling.runtime import concurrency, leases, secret_values
+from tooling.sessions import embeddings
 from tooling.telemetry import metrics, spans
 from tooling.upstreams import connections, drivers, personal, personal_sync
 
@@ -68,6 +69,8 @@ def _findings() -> Iterator[tuple[str, Finding]]:
     else:
         yield "worker", _workers()
         yield from concurrency.run(_upstreams(snapshot_store.get_fresh(), served=bool(gauges.live_processes())))
+        if settings.SEARCH_MODEL:
+            yield "search", _search(snapshot_store.get_fresh())
     yield "exporter", _exporter()
     if logs := _event_logs():
         yield "event logs", logs
@@ -143,6 +146,20 @@ def _workers() -> Finding:
         remedy = "Sweeps pass through the broker. If that answers, read the processes' logs and restart them."
         return Finding(Level.FAULT, f"{running}, but none has swept for {ago:.0f} s.", remedy)
     return Finding(Level.OK, f"{running}, and the last sweep was {ago:.0f} s ago.")
+
+
+def _search(snapshot: ConfigSnapshot) -> Finding:
+    """Check that the search model loads, and count the vectors that are stored."""
+    try:
+        model = embeddings.load_model().model
+    except embeddings.ModelError as error:
+        return Finding(Level.FAULT, str(error), error.remedy)
+    texts = embeddings.texts_of(snapshot)
+    stored = embeddings.count_stored(model, texts)
+    text = f"{settings.SEARCH_MODEL} loads, and {stored:,} of {len(texts):,} tools and groups are embedded."
+    if stored < len(texts):
+        return Finding(Level.NOTE, text, "A running server embeds the rest. Until then search matches words only.")
+    return Finding(Level.OK, text)
 
 
 async def _upstreams(snapshot: ConfigSnapshot, *, served: bool) -> list[tuple[str, Finding]]:

@@ -7,7 +7,7 @@ from pydantic import Field
 from tooling import ToolContext, sessions, tool
 from tooling.core import visibility
 from tooling.core.jsontext import Json
-from tooling.models import Receipt
+from tooling.models import Receipt, Session
 from tooling.models.ledger import Via
 from tooling.runtime import concurrency
 from tooling.sessions import catalogs, discovery
@@ -19,12 +19,12 @@ async def search_capabilities(
 ) -> Json:
     """Find tools that are not in your list. Gives the best matches with their schemas; run one with call_tool."""
 
-    def search() -> Json:
-        over_mcp = Receipt.objects.filter(id=ctx.receipt_id, via=Via.MCP).exists()
-        found = discovery.search(sessions.load(ctx.session_id), query, listed=not over_mcp)
-        return {key: value for key, value in found.items() if key != "revision"}
+    def load() -> tuple[Session, bool]:
+        return sessions.load(ctx.session_id), Receipt.objects.filter(id=ctx.receipt_id, via=Via.MCP).exists()
 
-    return await concurrency.run_db(search)
+    session, over_mcp = await concurrency.run_db(load)
+    found = await discovery.search(session, query, listed=not over_mcp)
+    return {key: value for key, value in found.items() if key != "revision"}
 
 
 @tool(effect="read")

@@ -50,6 +50,7 @@ DESCRIPTIONS = {
     "tools.trusted": "Outsiders cannot write its results, so those can vouch for a value. By default, as its upstream.",
     "tools.trusted_fields": "Paths of the only fields of its results that can vouch for a value.",
     "tools.labels": "The labels that a session gains when it calls this tool, besides its upstream's.",
+    "tools.keywords": "More words and phrases by which a search finds it.",
     "tools.redact": "Paths to mask in stored arguments and results, such as card.number.",
     "checks": "Health checks that guard groups. Give each one of env, file, http, tcp, command and python.",
     "checks.env": "Passes if each of these variables is set and not empty.",

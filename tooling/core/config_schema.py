@@ -211,6 +211,7 @@ class ToolSpec(Spec):
     trusted: bool | None = None  # None leaves it to the upstream
     trusted_fields: list[ValuePath] = []
     labels: list[Label] = []
+    keywords: list[Annotated[str, Field(pattern=r"\S")]] = []
 
 
 class CheckSpec(Spec):

@@ -18,6 +18,8 @@ from tooling.core.jsontext import Json
 from tooling.core.keywords import UNSPACED
 
 _TEXT_CHARACTERS = 4000
+_SUMMARY_CHARACTERS = 200
+_EMBEDDED_CHARACTERS = 1000
 _QUERY_TERMS = 64
 _COMPLETIONS = 8
 # Each field's weight and usual length in terms. Fixed lengths let catalogs share a tool's analysis.
@@ -25,12 +27,15 @@ _NAME = (3.0, 4)
 _TITLE = (1.5, 4)
 _DESCRIPTION = (1.0, 20)
 _PARAMETERS = (0.4, 20)
+_KEYWORD_WEIGHT = 3.0
 _K1 = 1.2
 _B = 0.75
 _GROUP_WEIGHT = 0.5
 
 _RUN = re.compile(rf"([{UNSPACED}]+)|((?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
 _CAMEL_PART = re.compile(r"[A-Z]{2,}s?(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+")
+_NAME_BREAK = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")
+_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
 _ACCENT = re.compile("[\u0300-\u036f]")
 _STOP_TEXT = """a about after all also am an and any are as at be been but by can could d did do does for from had has
 have he her here him his how i if in into is it its just ll m may me my need of on or our please re s she should so some
@@ -51,6 +56,33 @@ class Document:
     schema: Json
     groups: tuple[str, ...]
     title: str = ""
+    keywords: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, definition: Json, groups: tuple[str, ...], keywords: Sequence[str] = ()) -> "Document":
+        """Take the fields from a tool's definition, leaving out any of the wrong type."""
+        description, title, schema = (definition.get(key) for key in ("description", "title", "inputSchema"))
+        return cls(
+            name,
+            description if isinstance(description, str) else "",
+            schema if isinstance(schema, dict) else {},
+            groups,
+            title if isinstance(title, str) else "",
+            tuple(keywords),
+        )
+
+    @property
+    def summary(self) -> str:
+        """The text to embed. What follows a description's first paragraph is mostly usage, and blurs its meaning."""
+        name = _NAME_BREAK.sub(" ", self.name)
+        paragraph = _PARAGRAPH_BREAK.split(self.description[:_TEXT_CHARACTERS].strip(), 1)[0] or self.title
+        opening = " ".join(paragraph.split())[:_SUMMARY_CHARACTERS]
+        return " ".join([f"{name}: {opening}", *self.keywords])[:_EMBEDDED_CHARACTERS]
+
+
+def group_text(description: str, keywords: Sequence[str]) -> str:
+    """Return the text to embed for a group, which is empty if it has neither of these."""
+    return ", ".join(filter(None, [description, *keywords]))[:_EMBEDDED_CHARACTERS]
 
 
 class Index:
@@ -67,7 +99,7 @@ class Index:
             for group in document.groups:
                 self._members[group].append(position)
             fields = (document.name, document.title, document.description, _parameters(document.schema))
-            for term, weight in _weights(*fields).items():
+            for term, weight in _weights(*fields, document.keywords).items():
                 positions, weights = self._postings[term]
                 positions.append(position)
                 weights.append(weight)
@@ -79,7 +111,11 @@ class Index:
         self._vocabulary = sorted(self._postings)
 
     def search(self, query: str) -> Iterator[int]:
-        """Yield the positions of the matching documents, best first. Ties are broken by name."""
+        """Yield the positions of the documents that share a term with the query, best first."""
+        return self.ranked(query, self.scores(query))
+
+    def scores(self, query: str) -> list[float]:
+        """Return each document's BM25F score."""
         terms = _query_terms(query)
         scores = [0.0] * self._size
         for group, score in self._group_scores(terms).items():
@@ -90,12 +126,20 @@ class Index:
             rarity = share * self._rarity(len(positions))
             for position, weight in zip(positions, weights, strict=True):
                 scores[position] += rarity * weight
+        return scores
+
+    def ranked(self, query: str, scores: list[float]) -> Iterator[int]:
+        """Yield the positions that have a score, best first. An exact name leads, and ties are broken by name."""
         for position in self._named.get(query.strip().casefold(), ()):
             scores[position] = math.inf if self._names[position] == query.strip() else 1e9
         heap = [(-score, self._names[position], position) for position, score in enumerate(scores) if score]
         heapq.heapify(heap)
         while heap:
             yield heapq.heappop(heap)[2]
+
+    def members(self, group: str) -> list[int]:
+        """Return the positions of a group's documents."""
+        return self._members.get(group, [])
 
     def groups(self, query: str) -> list[str]:
         """Return the groups whose name, description or keywords match, best first."""
@@ -141,7 +185,7 @@ def _parameters(schema: Json) -> str:
 
 
 @lru_cache(maxsize=2 * limits.TOOLS)
-def _weights(name: str, title: str, description: str, parameters: str) -> dict[str, float]:
+def _weights(name: str, title: str, description: str, parameters: str, keywords: tuple[str, ...]) -> dict[str, float]:
     """Return the BM25F weight of each term in a tool's fields."""
     frequency: dict[str, float] = defaultdict(float)
     for terms, (weight, usual) in (
@@ -153,6 +197,9 @@ def _weights(name: str, title: str, description: str, parameters: str) -> dict[s
         each = weight / (1 - _B + _B * len(terms) / usual)
         for term, count in Counter(terms).items():
             frequency[term] += each * count
+    # Keywords are not weighed by their number, so that adding one does not weaken the others.
+    for term in dict.fromkeys(_terms(" ".join(keywords))):
+        frequency[term] += _KEYWORD_WEIGHT
     return {term: count * (_K1 + 1) / (count + _K1) for term, count in frequency.items()}
 
 

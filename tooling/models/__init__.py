@@ -28,6 +28,7 @@ from tooling.models.provenance import SessionLabel, ValueSource
 from tooling.models.registry import Flip, Manifest, Tool, Verdict
 from tooling.models.rollups import Rollup, RollupMark
 from tooling.models.seals import Seal, SpentKey
+from tooling.models.search import Embedding, Search
 from tooling.models.sessions import Catalog, Connection, Grant, Revision, Session, ToolState
 from tooling.models.sign_in import ClientRegistration, SignIn
 
@@ -48,6 +49,7 @@ __all__ = [
     "DeclaredEntry",
     "Delivery",
     "DynamicChange",
+    "Embedding",
     "Event",
     "Flip",
     "Grant",
@@ -72,6 +74,7 @@ __all__ = [
     "RollupMark",
     "Rule",
     "Seal",
+    "Search",
     "Secret",
     "Session",
     "SessionLabel",

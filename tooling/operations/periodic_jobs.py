@@ -21,6 +21,7 @@ from tooling.operations import metrics_store, retention, rollups
 from tooling.provenance import sources
 from tooling.runtime import concurrency, db_watchdog, leases, sql, task_queue, waiters
 from tooling.runtime.scheduler import Job, LoopJob, MaintenanceJob
+from tooling.sessions import search_log
 from tooling.upstreams import connections, forwarding, health
 
 SWEEP_SECONDS = 3
@@ -64,6 +65,7 @@ def jobs() -> list[Job]:
         MaintenanceJob(60, dynamic_versions.remove_expired, at_start=False),
         MaintenanceJob(60, mcp_calls.forget_old, at_start=False),
         MaintenanceJob(60, sources.drop_old, at_start=False),
+        MaintenanceJob(60, search_log.settle, at_start=False),
         MaintenanceJob(60, counters.drop_idle, at_start=False),
         MaintenanceJob(60, sign_ins.prune, at_start=False),
         MaintenanceJob(60, oauth_clients.prune, at_start=False),

@@ -15,7 +15,7 @@ from django.utils import timezone
 from tooling.core import ids, receipt_states
 from tooling.hooks import conversations
 from tooling.ledger import answer_tracking, events, pruning, sealing
-from tooling.models import Catalog, Connection, Delivery, Event, Receipt, Revision, Session
+from tooling.models import Catalog, Connection, Delivery, Event, Receipt, Revision, Search, Session
 from tooling.operations import rollups
 from tooling.provenance import labels
 from tooling.runtime import concurrency, sql
@@ -101,6 +101,7 @@ def prune(before: datetime, actor: str = "", advance: Callable[[int], object] = 
     before = min(before, timezone.now())  # What ends from now on is not sealed yet, and would look tampered with.
     planned = due(before)
     pruned = Pruned()
+    Search.objects.filter(at__lt=before).delete()  # Their queries can hold a person's words.
     if not (planned.total or _prompts(before).exists()):
         return pruned
     data = {"before": before.isoformat(), "receipts": planned.receipts, "sessions": planned.sessions}

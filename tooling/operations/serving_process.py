@@ -14,6 +14,7 @@ from tooling.config import snapshot_store
 from tooling.ledger import answer_tracking, sealing
 from tooling.operations import metrics_store, periodic_jobs
 from tooling.runtime import concurrency, encryption, leases, scheduler, task_queue, waiters
+from tooling.sessions import embeddings
 from tooling.telemetry import metrics
 from tooling.upstreams import drivers, health
 
@@ -28,7 +29,7 @@ async def serving() -> AsyncIterator[None]:
     task_queue.current.enabled = True
     metrics.last_sweep.mark(time.time())  # Otherwise the metric would look stalled until the first sweep arrives.
     try:
-        with scheduler.running(periodic_jobs.jobs()):
+        with scheduler.running(periodic_jobs.jobs()), embeddings.current.running():
             try:
                 yield
             finally:

@@ -7,22 +7,15 @@ from typing import Any
 from tooling.accounts import people
 from tooling.config import snapshot_store
 from tooling.core import keywords, visibility
-from tooling.core.catalog import Catalog, CatalogEntry
-from tooling.core.errors import RequestError
+from tooling.core.catalog import CatalogEntry
 from tooling.core.jsontext import Json
 from tooling.core.provenance import trust
 from tooling.core.reasons import Reason, because
-from tooling.core.search import Document, Index
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Session
 from tooling.provenance import sources
-from tooling.runtime.cache import Cache
-from tooling.sessions import catalogs, lifecycle
-
-QUERY_CHARACTERS = 2000
-
-_indexes: Cache[tuple[Index, list[str]]] = Cache("search_index", 30_000, lambda found: len(found[1]))
-_by_catalog: Cache[tuple[Index, list[str]]] = Cache("catalog_search", 30_000, lambda found: len(found[1]))
+from tooling.runtime import concurrency
+from tooling.sessions import catalogs, lifecycle, ranking, search_log
 
 
 def read_messages(session: Session, messages: Sequence[Any]) -> Json:
@@ -48,41 +41,6 @@ def _report(session: Session, activated: list[str], matched: list[str]) -> Json:
     }
 
 
-def _index(snapshot: ConfigSnapshot, catalog: Catalog) -> tuple[Index, list[str]]:
-    """Return a search index and its tools' keys. It holds granted tools alone, so no ranking reveals the others."""
-    entries = sorted((entry for entry in catalog.entries if entry.groups), key=lambda entry: entry.key)
-    hook_keys = {tool.key for tool in snapshot.hook_tools}
-    entries = [
-        e
-        for e in entries
-        if e.reason.code not in ("not_delegated", "shadowed")
-        and catalog.by_name[e.name] is e
-        and e.key not in hook_keys
-    ]
-    texts = {
-        name: "\n".join([snapshot.group(name).description, *snapshot.group(name).keywords]) for name in catalog.groups
-    }
-
-    def build() -> tuple[Index, list[str]]:
-        manifests = snapshot_store.manifests(entry.manifest for entry in entries)
-        documents = [_document(e, manifests[e.manifest].definition if e.manifest else {}) for e in entries]
-        return Index(documents, texts), [entry.key for entry in entries]
-
-    # Catalogs that differ only in what they disclose share an index.
-    return _indexes.make((*((entry.name, entry.manifest, entry.groups) for entry in entries), *texts.items()), build)
-
-
-def _document(entry: CatalogEntry, definition: Json) -> Document:
-    description, title, schema = (definition.get(key) for key in ("description", "title", "inputSchema"))
-    return Document(
-        entry.name,
-        description if isinstance(description, str) else "",
-        schema if isinstance(schema, dict) else {},
-        entry.groups,
-        title if isinstance(title, str) else "",
-    )
-
-
 def refusal_reason(snapshot: ConfigSnapshot, session: Session, entry: CatalogEntry) -> Reason | None:
     """Return why the session could not call this tool now, whatever the arguments."""
     frozen = snapshot_store.manifests([entry.manifest]).get(entry.manifest)
@@ -93,18 +51,17 @@ def refusal_reason(snapshot: ConfigSnapshot, session: Session, entry: CatalogEnt
     )
 
 
-def search(session: Session, query: str, limit: int = 10, *, listed: bool = True) -> Json:
+async def search(session: Session, query: str, limit: int = 10, *, listed: bool = True) -> Json:
     """Rank the granted tools, and activate the groups found. Over MCP, `listed` is false: the list may not grow."""
-    if not query.strip():
-        raise RequestError("The query is empty. Say in a few words what you need to do.")
-    if len(query) > QUERY_CHARACTERS:
-        raise RequestError(f"The query is past the limit of {QUERY_CHARACTERS:,} characters.")
-    snapshot, catalog = snapshot_store.get_fresh(), catalogs.load(session.catalog_id)
-    index, keys = _by_catalog.make((snapshot.serial, catalog.id), lambda: _index(snapshot, catalog))
+    return await concurrency.run_db(_search, session, await ranking.read_query(query), limit, listed)
+
+
+def _search(session: Session, query: ranking.Query, limit: int, listed: bool) -> Json:
+    snapshot = snapshot_store.get_fresh()
+    ranked = ranking.rank(snapshot, catalogs.load(session.catalog_id), query)
     found: list[CatalogEntry] = []
     unavailable: list[Json] = []
-    for position in index.search(query):
-        entry = catalog.by_key[keys[position]]
+    for entry in ranked.entries:
         reason = refusal_reason(snapshot, session, entry)
         if reason is None:
             found.append(entry)
@@ -115,10 +72,12 @@ def search(session: Session, query: str, limit: int = 10, *, listed: bool = True
         if len(found) == limit:
             break
     # Each tool found is disclosed through the first of its groups, which is the narrowest.
-    matched = list(dict.fromkeys([*index.groups(query), *(entry.groups[0] for entry in found)]))
+    matched = list(dict.fromkeys([*ranked.groups, *(entry.groups[0] for entry in found)]))
     session, activated = lifecycle.activate(session, {g: because("searched", group=g) for g in matched}, listed=listed)
+    search_log.record(snapshot, session, query.whole, [entry.name for entry in found], ranked.semantic)
     return {
         "tools": catalogs.definitions(found),
         "unavailable_tools": unavailable,
+        "semantic": ranked.semantic,
         **_report(session, activated, matched),
     }

@@ -116,6 +116,7 @@ masked_values = Counter("toolcrib_masked_values_total", "Values masked in the re
 session_labels = Counter("toolcrib_session_labels_total", "Labels that sessions have gained.", ("label",))
 traced_calls = Counter("toolcrib_traced_calls_total", "Calls to tools with targets.", ("tool", "traced"), 1000)
 over_budget = Counter("toolcrib_over_budget_total", "Calls that passed a budget.", ("rule", "outcome"), 500)
+searches = Counter("toolcrib_searches_total", "Searches for tools, by what followed.", ("agent", "outcome"), 600)
 refreshes = Counter("toolcrib_refreshes_total", "Refreshes that changed a session's catalog.", ("cause",))
 
 upstream_time = Histogram(
