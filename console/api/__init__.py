@@ -27,6 +27,7 @@ from console.api import (
     quarantine,
     receipts,
     rules,
+    searches,
     session_history,
     sessions,
     tools,
@@ -72,6 +73,7 @@ api.add_router("", users.router, tags=["users"])
 api.add_router("", keys.router, tags=["keys and tokens"])
 api.add_router("", quarantine.router, tags=["tools"])  # before /tools/{name}, since a name may hold slashes
 api.add_router("/tools", tools.router, tags=["tools"])
+api.add_router("/searches", searches.router, tags=["tools"])
 api.add_router("/upstreams", upstreams.router, tags=["upstreams and checks"])
 api.add_router("/checks", checks.router, tags=["upstreams and checks"])
 api.add_router("/groups", groups.router, tags=["configuration"])

@@ -163,6 +163,8 @@ async def disclosure(demo: DemoClient) -> Conversation:
     await ticket.post("messages", messages=[{"role": "user", "content": "The vice is bent. I want my money back."}])
     await ticket.call("search_capabilities", query="how many are on the shelf")
     await ticket.call("warehouse_stock", item="Bench vice")
+    await ticket.call("search_capabilities", query="purchase history")  # a missed search
+    await ticket.call("desk_find_orders", customer="c-17")
     helper = await demo.open("triage", "ticket 2207, research", parent=ticket.id, groups=["orders"])
     await helper.call("desk_get_order", order=1002)
     await ticket.call("desk_refund", wait=0, order=1002, amount=240, reason="The jaw is bent")

@@ -158,6 +158,7 @@ NAVIGATION = {
         Link("Tools", "tools-list"),
         Link("Upstreams", "upstreams-list"),
         Link("Groups", "groups-list"),
+        Link("Missed searches", "searches-list"),
         Link("Checks", "checks-list"),
         Link("Dynamic tools", "dynamic-list"),
     ),

@@ -25,7 +25,7 @@ def database_bytes():
 
 
 @contextmanager
-def offering(servers):
+def offering(servers, env=None):
     """A gateway whose agent has these servers' tools. Gives it with each tool's own name, by its listed one."""
     with tempfile.TemporaryDirectory() as folder:
         upstreams = {}
@@ -34,7 +34,7 @@ def offering(servers):
             name = "".join(c if c.isascii() and c.isalnum() else "-" for c in server).strip("-")[:40]
             upstreams[name or f"s{number}"] = stdio_upstream("--extra", file, "--only-extra", interval=3600)
         config = {"upstreams": upstreams, "agents": {"a": {"groups": list(upstreams)}}}
-        with Toolcrib(folder, config, cold=True) as gateway:
+        with Toolcrib(folder, config, cold=True, env=env) as gateway:
             keys = gateway.inside(lambda: {tool.name: tool.key for tool in snapshot_store.get_fresh().tools.values()})
             yield gateway, {name: key.partition("/")[2] for name, key in keys.items()}
 

@@ -51,7 +51,7 @@ PAGES = FOR_CLIENTS | table(
         /receipts /receipts.csv /receipts.jsonl /sessions /sessions/{} /sessions/{}/served
         /sessions/{}/diff /sessions/{}/drift /sessions/{}/timeline /sessions/{}/evidence /tools /tools/{} /upstreams
         /upstreams/{} /upstreams/{}/changes /groups /groups/{} /checks /checks/{} /agents /agents/{} /rules /rules/{}
-        /dynamic /dynamic/{}/{} /config""",
+        /dynamic /dynamic/{}/{} /config /searches""",
     ),
     # Everyone is let in to these for what is their own. `test_members.py` has the roles that another's takes.
     (
@@ -73,7 +73,7 @@ PAGES = FOR_CLIENTS | table(
         /people/{}/unlock /agents/{}/keys /rules/{}/remove /checks/{}/probe /effects /dynamic/promote
         /dynamic/activate /dynamic/rollback /notices/{}/test /notices/{}/remove /upstreams/{}/accept
         /upstreams/{}/reject /groups/{}/exclude /groups/{}/include /dynamic/withdraw /dynamic/move-sessions
-        /upstreams/{}/sign-in /config/undone/{}/restore""",
+        /upstreams/{}/sign-in /config/undone/{}/restore /searches/keyword""",
     ),
     *(
         (logins(ADMINS), f"GET {form} POST {form}")
@@ -107,7 +107,8 @@ API = {
             """GET /agents /agents/{} /agents/{}/keys /tools /tools/{} /quarantine /upstreams /upstreams/{}
             /checks /checks/{} /checks/{}/flips /groups /groups/{} /rules /rules/{} /dynamic-tools /dynamic-tools/{}
             /dynamic-tools/{}/versions /sessions/{}/revisions /sessions/{}/diff
-            /sessions/{}/served /sessions/{}/evidence /why /audit /notices /notices/{} /deliveries""",
+            /sessions/{}/served /sessions/{}/evidence /why /audit /notices /notices/{} /deliveries
+            /searches/missed /searches/preview""",
         ),
         (tokens(OPERATORS), "POST /sessions/refresh"),
         (

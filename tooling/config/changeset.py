@@ -8,7 +8,7 @@ from tooling.config import apply, snapshot_store
 from tooling.config.apply import Report
 from tooling.core import jsontext
 from tooling.core.config_schema import BUILTIN_GROUPS, KINDS
-from tooling.core.errors import Conflict, NotFound
+from tooling.core.errors import Conflict, NotFound, RequestError
 from tooling.core.jsontext import Json
 from tooling.models import ENTRIES
 
@@ -68,6 +68,17 @@ class ChangeSet:
         pattern = glob.escape(full_name)
         others = [other for other in self._read("groups", group, version).get("exclude", []) if other != pattern]
         self.change("groups", group, {"exclude": [*others, pattern] if excluded else others}, version)
+
+    def add_keyword(self, name: str, keyword: str) -> None:
+        """Add a keyword to the tool that has this listed name, unless it has it already."""
+        if not (keyword := " ".join(keyword.split())):
+            raise RequestError("The keyword is empty. Type a word or a phrase.")
+        tools = snapshot_store.get_fresh().tools.values()
+        tool = next((tool for tool in tools if tool.name == name and tool.upstream not in BUILTIN_GROUPS), None)
+        if tool is None:
+            raise NotFound(f"No upstream offers a tool {jsontext.dumps(name)}. Reload and try again.")
+        keywords = dict.fromkeys([*self._read("tools", tool.full_name, None).get("keywords", []), keyword])
+        self.change("tools", tool.full_name, {"keywords": list(keywords)}, self._versions["tools", tool.full_name])
 
     def grant(self, group: str, agents: Iterable[str]) -> None:
         """Add a group to each of these agents."""

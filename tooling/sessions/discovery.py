@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from tooling.accounts import people
 from tooling.config import snapshot_store
 from tooling.core import keywords, visibility
 from tooling.core.catalog import CatalogEntry
+from tooling.core.errors import NotFound
 from tooling.core.jsontext import Json
 from tooling.core.provenance import trust
 from tooling.core.reasons import Reason, because
@@ -15,7 +17,7 @@ from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Session
 from tooling.provenance import sources
 from tooling.runtime import concurrency
-from tooling.sessions import catalogs, lifecycle, ranking, search_log
+from tooling.sessions import catalogs, lifecycle, previews, ranking, search_log
 
 
 def read_messages(session: Session, messages: Sequence[Any]) -> Json:
@@ -81,3 +83,18 @@ def _search(session: Session, query: ranking.Query, limit: int, listed: bool) ->
         "semantic": ranked.semantic,
         **_report(session, activated, matched),
     }
+
+
+class Preview(NamedTuple):
+    entries: list[CatalogEntry]
+    semantic: bool
+
+
+def preview(agent: str, query: str, limit: int = 10) -> Preview:
+    """Return what a new session of an agent would find on a shared key. Call this from any thread but the loop's."""
+    snapshot = snapshot_store.get_fresh()
+    if agent not in snapshot.agents:
+        raise NotFound("There is no such agent.")
+    catalog = previews.new_session(snapshot, agent)
+    ranked = ranking.rank(snapshot, catalog, concurrency.run(ranking.read_query(query)))
+    return Preview(list(islice((entry for entry in ranked.entries if entry.usable), limit)), ranked.semantic)

@@ -28,7 +28,7 @@ def record(snapshot: ConfigSnapshot, session: Session, query: str, found: Sequen
     now = timezone.now()
     Search.objects.create(
         session_id=session.id,
-        query=jsontext.storable(redacted.strip(), QUERY_CHARACTERS),
+        query=jsontext.storable(" ".join(redacted.split(maxsplit=QUERY_CHARACTERS)), QUERY_CHARACTERS),
         found=" ".join(found),
         semantic=semantic,
         at=now,

@@ -15,7 +15,7 @@ from tooling import models
 
 ENTRY_FORMS = """/new/agent /new/group /new/check /new/rule /new/notice /edit/agent/{} /edit/group/{} /edit/tool/{}
     /edit/check/{} /edit/upstream/{} /rules/{}/edit /remove/agent/{} /remove/group/{} /remove/tool/{} /remove/check/{}
-    /remove/upstream/{} /rules/{}/remove /notices/{}/remove /groups/{}/exclude /groups/{}/include"""
+    /remove/upstream/{} /rules/{}/remove /notices/{}/remove /groups/{}/exclude /groups/{}/include /searches/keyword"""
 # Each of the console's POST routes, with the API's routes that do the same.
 COUNTERPARTS = dict.fromkeys(ENTRY_FORMS.split(), "PUT /config") | {
     "/new/upstream": "PUT /config, POST /upstreams/{}/test",

@@ -23,7 +23,7 @@ FINDINGS = """async (only) => {
 BY_LOOKS = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]  # what a theme or a width can change
 # The most that each may make. The login and the base layout take five.
 QUERIES = {
-    "/me": 14, "/me/sessions": 7, "/me/receipts": 6, "/connections": 8,
+    "/me": 14, "/me/sessions": 7, "/me/receipts": 6, "/connections": 8, "/searches": 8,
     "/": 15, "/account": 6, "/agents": 7, "/agents/*": 12, "/audit": 8, "/checks": 8, "/checks/*": 12, "/config": 16,
     "/dynamic": 9, "/dynamic/*/*": 14, "/edit/agent/*": 11, "/edit/check/*": 11, "/edit/group/*": 11,
     "/edit/tool/*": 11, "/edit/upstream/*": 11, "/groups": 6, "/groups/*": 10, "/inbox": 16, "/inbox/*": 17, "/keys": 6,

@@ -78,9 +78,9 @@ def test_nonsense_finds_nothing(server, query):
 
 def test_keywords_count_by_meaning_and_an_exact_name_still_leads(server):
     session, before = server.session("lean"), stored(server)
-    assert found(session, "bicycle tour") == []
-    server.apply(tools={"maps_route": {"keywords": ["cycling trip", "bike ride", "billing_refund"]}})
-    assert found(session, "bicycle tour") == ["maps_route"]
+    assert found(session, "feed my dogs") == []
+    server.apply(tools={"maps_route": {"keywords": ["puppy food", "pet meals", "billing_refund"]}})
+    assert found(session, "feed my dogs") == ["maps_route"]
     assert found(session, "billing_refund")[0] == "billing_refund"
     assert len(stored(server) - before) == 1
 
