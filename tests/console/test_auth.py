@@ -116,6 +116,7 @@ API = {
             """GET /users /users/{} /approver-groups /keys  PATCH /users/{} /tools
             POST /users /users/{}/activate /users/{}/deactivate /users/{}/password /users/{}/unlock /agents/{}/keys
             /metrics-tokens /tools/{}/accept /tools/{}/reject /upstreams/{}/accept /upstreams/{}/test /notices/{}/test
+            /upstreams/{}/instructions/reject
             /dynamic-tools/{}/promote /dynamic-tools/{}/activate /dynamic-tools/{}/rollback /dynamic-tools/{}/withdraw
             /dynamic-tools/{}/move-sessions /receipts/{}/always-allow""",
         ),

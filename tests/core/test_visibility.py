@@ -30,6 +30,8 @@ def random_snapshot(rng):
         for own in some("wxyz", 0.85):
             definition, binding = {"name": own, "description": "new" * rarely()}, {"route": rarely()}
             binding["kind"] = "hooks" if own == "z" and upstream == "c" else "mcp"
+            if own == "y" and upstream == "b" and len(tools) == 4:
+                binding["unsupported"] = "its body is XML."
             manifest = Manifest(definition, rng.choice(["read", "write"]), 60, binding, "bad" * rarely())
             name = f"{upstream}_{own}"
             key = f"{upstream}/{own}"

@@ -1,5 +1,6 @@
 """Reach an upstream with its live credentials, over the connection that belongs to the session."""
 
+import asyncio
 import contextlib
 import functools
 import time
@@ -16,7 +17,7 @@ from tooling.models import Connection, Process, Verdict
 from tooling.runtime import concurrency, group_commit, leases, mailbox, secret_values, task_queue
 from tooling.upstreams import ownership, personal
 from tooling.upstreams.client_info import ClientInfo
-from tooling.upstreams.mcp import BeforeSending, CopyRunning, Pool, Route
+from tooling.upstreams.mcp import BeforeSending, Pool, Route
 from tooling.upstreams.oauth_store import TokenStore
 
 SIGN_IN_PATH = "/oauth/{issuer_hash}/callback"
@@ -28,6 +29,7 @@ STATE_LOST = (
 )
 
 _owned = ownership.OwnedConnections()
+_finding_unused = asyncio.Lock()
 _route_digests: dict[str, str] = {}  # by upstream, as of the last `close_unused`
 # Each is called with `{upstream, session, list}` when a list of resources or prompts changes. No session means any.
 list_watchers: set[Callable[[Json], None]] = set()
@@ -144,7 +146,10 @@ async def _scope_here(snapshot: ConfigSnapshot, upstream: str, session_id: str) 
     """Return the pool's name for the session's connection, or raise `NotSent` if another process owns it."""
     if await owner_process(snapshot, upstream, session_id) != concurrency.PROCESS:
         raise NotSent(f"This session's connection to {upstream} is in another process.")
-    return ownership.scope_of(snapshot, upstream, session_id) or None  # The pool's name for the shared one is None.
+    scope = ownership.scope_of(snapshot, upstream, session_id) or None  # The pool's name for the shared one is None.
+    if scope and snapshot.upstreams[upstream].command and pool().connection_id(upstream, scope) is None:
+        await close_unused()  # The process of a session that has just ended may hold a lock that this one needs.
+    return scope
 
 
 async def connect(
@@ -153,11 +158,7 @@ async def connect(
     """Open the connection that serves a session."""
     scope = await _scope_here(snapshot, upstream, session_id)
     async with session_route(snapshot, upstream, session_id) as target:
-        try:
-            await pool().connect(target, scope, timeout, caller)
-        except CopyRunning:
-            await close_unused()  # The other copy's session may have just ended. If not, the same error comes again.
-            await pool().connect(target, scope, timeout, caller)
+        await pool().connect(target, scope, timeout, caller)
 
 
 async def request(
@@ -174,8 +175,6 @@ async def request(
 ) -> Json:
     """Send one request for a session. `before_sending` is awaited just before it leaves, and may raise to stop it."""
     scope = await _scope_here(snapshot, upstream, session_id)
-    if scope and snapshot.upstreams[upstream].command and pool().connection_id(upstream, scope) is None:
-        await close_unused()  # The process of a session that has just ended may hold a lock that this one needs.
     async with session_route(snapshot, upstream, session_id) as target:
         result = await pool().request(
             target,
@@ -202,7 +201,8 @@ async def close_unused() -> None:
     unchanged = {name for name, digest in digests.items() if _route_digests.get(name, digest) == digest}
     _route_digests.clear()
     _route_digests.update(digests)
-    ended = await _owned.release_ended()
-    if principals := pool().principals():
-        pool().retire_principals(principals - await concurrency.run_db(personal.existing, principals))
-    await pool().close(lambda upstream, session: upstream in unchanged and session not in ended)
+    async with _finding_unused:  # Or a second caller would return while a process that the first found still runs.
+        ended = await _owned.release_ended()
+        if principals := pool().principals():
+            pool().retire_principals(principals - await concurrency.run_db(personal.existing, principals))
+        pool().retire(lambda upstream, session: upstream in unchanged and session not in ended)

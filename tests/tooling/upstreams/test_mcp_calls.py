@@ -63,9 +63,9 @@ async def test_only_the_upstreams_own_error_is_a_rejection(pool, route, monkeypa
             await call(pool, route, "raw", body=body)
         assert doubt.value.code == "upstream_error", body[:40]
 
-    monkeypatch.setattr(limits, "RESULT_BYTES", 100_000)
-    with pytest.raises(NoAnswer, match="limit of 16 MiB") as doubt:
-        await call(pool, route, "big", size=1_000_000)
+    monkeypatch.setattr(limits, "RESULT_BYTES", limits.MIB)
+    with pytest.raises(NoAnswer, match=r"limit of \d+ MiB") as doubt:
+        await call(pool, route, "big", size=2 * limits.MIB)
     assert doubt.value.code == "limit_exceeded"
     assert await said(pool, route, "echo", text="next") == "next"
     assert pool.connection_id(route.name, None) == connection

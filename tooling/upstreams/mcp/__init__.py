@@ -5,7 +5,7 @@ A request ends in a result, or in one of `NotSent`, `UpstreamError` and `NoAnswe
 
 from mcp.client.oauth import OAuthStore
 
-from tooling.upstreams.mcp.connection import CopyRunning, StillStarting, may_be_about_credentials
+from tooling.upstreams.mcp.connection import StillStarting, may_be_about_credentials
 from tooling.upstreams.mcp.context import BeforeSending
 from tooling.upstreams.mcp.pool import Pool
 from tooling.upstreams.mcp.requests import is_question
@@ -14,7 +14,6 @@ from tooling.upstreams.mcp.target import Listing, Route
 
 __all__ = [
     "BeforeSending",
-    "CopyRunning",
     "Listing",
     "OAuthStore",
     "Pool",

@@ -149,11 +149,15 @@ class Pool:
         """Return the tail of what the upstream's processes wrote to stderr. It is not redacted."""
         return self._upstream(upstream).stderr.decode(errors="replace")
 
-    async def close(self, keep: Callable[[str, str | None], bool] = lambda upstream, session: False) -> None:
-        """Close the connections that `keep` rejects. A busy one closes after its requests, and is not waited for."""
+    def retire(self, keep: Callable[[str, str | None], bool]) -> None:
+        """Begin to close the connections that `keep` rejects. A busy one closes after its requests."""
         for key, connection in self._current.items():
             if not keep(*key):
                 connection.retire()
+
+    async def close(self, keep: Callable[[str, str | None], bool] = lambda upstream, session: False) -> None:
+        """Retire the connections that `keep` rejects, and wait until those that are not busy have closed."""
+        self.retire(keep)
         running = (connection for upstream in self._upstreams.values() for connection in upstream.connections)
         if ending := [connection.task for connection in running if connection.retired and not connection.users]:
             await asyncio.wait(ending)
