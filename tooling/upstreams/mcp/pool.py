@@ -241,10 +241,7 @@ class Pool:
             connection.retire()
 
     def _forget(self, key: tuple[str, str | None], connection: McpConnection) -> None:
-        upstream = self._upstream(key[0])
-        upstream.connections.discard(connection)
-        if connection.conversation and upstream.last_failure and isinstance(upstream.last_failure.error, CopyRunning):
-            upstream.last_failure = None  # This may be the copy that was in the way.
+        self._upstream(key[0]).connections.discard(connection)
         if self._current.get(key) is connection:
             del self._current[key]
 
@@ -277,6 +274,8 @@ def _back_off(upstream: UpstreamState, route: Route) -> None:
     last = upstream.last_failure
     if last is None or last.route != route or isinstance(last.error, SignInNeeded):
         return
+    if isinstance(last.error, CopyRunning) and all(other.retired for other in upstream.connections if other.session):
+        return  # The copy that was in the way has ended, or is ending.
     delay = BACK_OFF_SECONDS[min(upstream.failed_starts, len(BACK_OFF_SECONDS)) - 1]
     if time.monotonic() < last.at + delay:
         error = copy.copy(last.error)
