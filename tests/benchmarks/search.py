@@ -13,6 +13,8 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
+import psutil
+
 from tests.benchmarks import catalogs
 from tooling.core.search import Document, Index
 
@@ -77,14 +79,18 @@ def over_http(model, servers, tasks):
         def search(query):
             return timed(lambda: session.post("search", {"query": query})["semantic"], time.perf_counter)
 
-        meanwhile = []
+        process, meanwhile = psutil.Process(gateway.process.pid), []
         while not (answer := search("send a message"))[1]:
             meanwhile.append(answer[0])
             time.sleep(1)
         print(f"10,000 tools were embedded in {time.monotonic() - started:.0f} s")
         print(f"a search meanwhile: median {statistics.median(meanwhile):.1f} ms")
         for kind, queries in (("short queries", SHORT), ("tasks", tasks)):
+            before = sum(process.cpu_times()[:2])
             times = sorted(search(query["query"])[0] for query in queries)
+            print(
+                f"{kind}: {(sum(process.cpu_times()[:2]) - before) * 1000 / len(times):.1f} ms of the server's CPU each"
+            )
             median, p95 = statistics.median(times), times[int(len(times) * 0.95)]
             print(f"{kind} over HTTP: median {median:.1f} ms, p95 {p95:.1f} ms, slowest {times[-1]:.1f} ms")
 

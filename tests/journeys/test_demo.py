@@ -55,6 +55,7 @@ def test_the_demo_shows_each_of_its_scenarios(tmp_path):
         refund = re.search(r"/receipts/rcp_\w+", http.get("/receipts?tool=desk_refund&state=held&agent=support").text)
         assert "exceeded by <strong>75</strong>" in http.get(refund[0]).text
         assert "execute_code" in http.get("/receipts?state=succeeded&agent=analyst").text
+        assert 'name="keyword" value="purchase history"' in http.get("/searches").text
         assert "quarantined" in http.get("/tools/desk_add_note").text
         assert "desk_refund" in http.get("/me").text
         assert "1 operation is hidden" in http.get("/upstreams/supplier").text

@@ -9,7 +9,7 @@ Vectors = NDArray[np.float32]
 
 # Similarities are scaled so that unrelated texts have 0 and equal texts 1, whatever the model.
 _BM25_WEIGHT = 0.015  # BM25F is not scaled to its best hit, so that a weak match of words counts for little.
-_LEAST_SIMILARITY = 0.15  # for a tool that shares no word with the query
+_LEAST_SIMILARITY = 0.1  # for a tool that shares no word with the query
 _LEAST_BEST_SIMILARITY = 0.2  # If no tool reaches this, only those that share a word are returned.
 _GROUP_WEIGHT = 0.5
 
