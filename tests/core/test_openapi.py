@@ -201,6 +201,67 @@ paths:
     assert schema["enum"] == ["no", "2024-01-01", "010", "12:30", 1000.0, 7, True, None]
 
 
+def test_unquoted_numbers_and_empty_fields_hide_no_operation():
+    text = b"""
+openapi: 3.0.3
+servers: [{url: /v1, description: 1}]
+paths:
+  /x:
+    post:
+      operationId: 12
+      summary: 404
+      tags: [2024]
+      deprecated:
+      parameters: [{name: 1, in: query, description: 10, required: , schema: {type: string, enum: [1, true, a]}}]
+      requestBody: {content: {}}
+    put: {tags: pets, requestBody: {required: , description: 5, content: {application/json: }}}
+"""
+    post, put = listed(text).values()
+    assert (post["definition"]["name"], post["tags"], put["tags"]) == ("12", ["2024"], ["pets"])
+    assert post["definition"]["inputSchema"]["properties"] == {
+        "1": {"type": "string", "enum": ["1", "true", "a"], "description": "10"}
+    }
+    assert build(put, {"body": {}}).body == b"{}"
+
+
+BASE, ID = {"$ref": "#/components/schemas/Base"}, {"$ref": "#/components/schemas/Id"}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [BASE, {"required": ["id", "name"]}]},
+        {"allOf": [BASE], "required": ["id", "name"]},
+        BASE | {"required": ["id", "name"]},
+        {"properties": {"id": {"allOf": [ID]}}, "required": ["id", "name"]},
+    ],
+)
+def test_a_read_only_property_is_not_required_wherever_it_is_declared(schema):
+    schemas = {"Id": {"readOnly": True}, "Base": {"properties": {"id": ID, "owner": {"required": ["id"]}}}}
+    tool = only({"requestBody": body("application/json", schema)}, components={"schemas": schemas})
+    assert accepts(tool, {"body": {"name": "a"}})
+    assert not accepts(tool, {"body": {}})
+    assert accepts(tool, {"body": {"name": "a", "owner": {}}}) == ("properties" in schema)
+
+
+def test_an_object_in_a_form_is_json_unless_it_has_a_style():
+    form = body("application/x-www-form-urlencoded", {}, encoding={"flat": {"explode": True}})
+    sent = build(only({"requestBody": form}), {"body": {"to": {"a": 1}, "flat": {"b": 2}}})
+    assert sent.body == b"to=%7B%22a%22%3A1%7D&b=2"
+
+
+def test_a_file_inside_all_of_is_a_file():
+    schema = {"properties": {"logo": {"allOf": [{"type": "string", "format": "binary"}]}}}
+    tool, arguments = only({"requestBody": body("multipart/form-data", schema)}), {"body": {"logo": {"base64": "AA=="}}}
+    assert accepts(tool, arguments)
+    assert build(tool, arguments).body[0].content == b"\0"
+
+
+def test_a_server_variable_without_a_default_needs_url():
+    with pytest.raises(Unreadable, match=r"needs `url`.*\{version\}"):
+        only({}, servers=[{"url": "/{version}", "variables": {"version": {"enum": ["v1"]}}}])
+
+
 ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 
@@ -212,12 +273,13 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (b'{"swagger": "2.0"}', "version 2.0"),
         (b'{"openapi": "3.1.0",\n "paths": {', "neither JSON nor YAML"),
         ("openapi: 3.0.0 # café".encode("cp1252"), "not UTF-8"),
+        (b"openapi: 3.0.0\n---\na: 1", "expected a single document"),
         (b"[" * 100_000, "nest"),
         (b"- " * 100_000, "nest"),
         (ALIASES.encode(), "with its aliases"),
         (b"a: &a [*a]", "JSON cannot express"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_description_says_why(content, message):
     with pytest.raises(Unreadable, match=message):

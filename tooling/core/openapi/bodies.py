@@ -7,7 +7,7 @@ from openapi_pydantic import MediaType, RequestBody
 
 from tooling.core.jsontext import Json
 from tooling.core.openapi.binding import BodyBinding, FieldBinding
-from tooling.core.openapi.document import Document, Unsupported
+from tooling.core.openapi.document import Document, Unsupported, as_meant
 
 _MEDIA_TYPE = r"[A-Za-z0-9.+_-]+/[A-Za-z0-9.+_-]+"
 _FILE: Json = {
@@ -26,7 +26,7 @@ _PREFERENCE = ("json", "form", "multipart", "text", "file")
 
 def read(document: Document, written: Any) -> tuple[BodyBinding, Json, bool]:
     """Return a request body's binding, the schema of its argument, and whether it is required."""
-    raw = document.resolve(written)
+    raw = as_meant(document.resolve(written))
     content = {name: document.resolve(media or {}) for name, media in document.resolve(raw.get("content")).items()}
     # Schemas are kept as written, since the library's model of them refuses mistakes that we can repair.
     encodings = {name: {"encoding": media.get("encoding")} for name, media in content.items()}
@@ -113,7 +113,8 @@ def _as_file(document: Document, written: Any) -> Json | None:
     if not isinstance(written, dict):
         return None
     schema = document.resolve(written)
-    options = [document.resolve(each) for each in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()))]
+    parts = (part for keyword in ("allOf", "anyOf", "oneOf") for part in schema.get(keyword) or ())
+    options = [schema, *(document.resolve(part) for part in parts if isinstance(part, dict))]
     nullable = {"nullable": True} if any(map(_takes_null, options)) else {}
     for option in options:
         if _is_file(option):

@@ -11,6 +11,7 @@ from tooling.core import jsontext, limits
 from tooling.core.jsontext import Json
 
 _YAML_DEPTH = 200  # The C parser recurses, and would overflow its stack.
+_TEXT_FIELDS = ("name", "summary", "description", "operationId")
 _YAML_SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -80,6 +81,20 @@ class Document:
         return value
 
 
+def as_meant(fields: Json) -> Json:
+    """Return an object's fields without those left empty, and with a number as text where OpenAPI wants text."""
+    return {
+        key: unquoted_text(value) if key in _TEXT_FIELDS else value
+        for key, value in fields.items()
+        if value is not None
+    }
+
+
+def unquoted_text(value: Any) -> Any:
+    """Return a number or a boolean as its text, since YAML authors leave out the quotes. Other values stay."""
+    return jsontext.dumps(value) if isinstance(value, int | float) else value
+
+
 def _parse(content: bytes) -> Any:
     try:
         # The C parser holds the GIL until it calls Python code, so without a hook it would stall the event loop.
@@ -91,7 +106,8 @@ def _parse(content: bytes) -> Any:
         return jsontext.loads(jsontext.encode(yaml.load(content, _Yaml12Loader)))  # Keys such as 200 become strings.
     except yaml.MarkedYAMLError as error:
         place = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise Unreadable(f"is neither JSON nor YAML: {error.problem}{place}.") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise Unreadable(f"is neither JSON nor YAML: {problem}{place}.") from None
     except yaml.YAMLError:
         raise Unreadable("is not UTF-8 text, or holds a control character.") from None
     except Unreadable:

@@ -14,7 +14,7 @@ from tooling.core.config_schema import UpstreamSpec
 from tooling.core.jsontext import Json
 from tooling.core.openapi import bodies, servers
 from tooling.core.openapi.binding import OperationBinding, ParameterBinding
-from tooling.core.openapi.document import Document, Unreadable, Unsupported
+from tooling.core.openapi.document import Document, Unreadable, Unsupported, as_meant, unquoted_text
 from tooling.core.openapi.schemas import Schemas
 
 _METHODS = ("get", "head", "post", "put", "patch", "delete", "options", "trace")
@@ -52,7 +52,7 @@ class _Written(NamedTuple):
 
     @property
     def name(self) -> str:
-        given = self.fields.get("operationId") if isinstance(self.fields, dict) else None
+        given = unquoted_text(self.fields.get("operationId")) if isinstance(self.fields, dict) else None
         return (isinstance(given, str) and _identifier(given)) or self.route_name
 
 
@@ -123,7 +123,9 @@ class _Reader:
         definition: Json = {"name": name, "description": route, "inputSchema": {"type": "object"}}
         tool: Json = {"definition": definition, "tags": []}
         try:
-            fields = self._document.resolve(written.fields)
+            fields = as_meant(self._document.resolve(written.fields))
+            tags = fields.get("tags", [])
+            fields["tags"] = [unquoted_text(tag) for tag in (tags if isinstance(tags, list) else [tags])]
             operation = openapi_pydantic.Operation.model_validate(
                 {key: fields[key] for key in _TEXT_FIELDS if key in fields}
             )
@@ -147,7 +149,7 @@ class _Reader:
             binding["server"] = server
         properties: Json = {}
         required = []
-        has_body = bool(fields.get("requestBody"))
+        has_body = bool(self._document.resolve(fields.get("requestBody") or {}).get("content"))
         for parameter, schema, is_required in self._parameters(written, fields):
             argument = parameter["name"]
             while argument in properties or (has_body and argument == "body"):
@@ -177,9 +179,10 @@ class _Reader:
         first = written[0] if written and isinstance(written, list) else {"url": "/"}
         if isinstance(first, dict) and isinstance(variables := first.get("variables"), dict):
             # In YAML a port's default is often written as a number.
-            defaults = {name: str(each.get("default")) for name, each in variables.items() if isinstance(each, dict)}
-            first = first | {"variables": {name: {"default": value} for name, value in defaults.items()}}
-        server = openapi_pydantic.Server.model_validate(first)
+            given = {name: each.get("default") for name, each in variables.items() if isinstance(each, dict)}
+            defaults = {name: {"default": unquoted_text(value)} for name, value in given.items() if value is not None}
+            first = first | {"variables": defaults}
+        server = openapi_pydantic.Server.model_validate(as_meant(first) if isinstance(first, dict) else first)
         values = {name: variable.default for name, variable in (server.variables or {}).items()}
         return servers.absolute(server.url, values, self._spec.description_url or "")
 
@@ -190,7 +193,7 @@ class _Reader:
             ("path", name): {"name": name, "in": "path", "schema": {"type": "string"}} for name in in_path
         }
         for item in (*(written.path_item.get("parameters") or ()), *(fields.get("parameters") or ())):
-            raw = self._document.resolve(item)
+            raw = as_meant(self._document.resolve(item))
             location, name = str(raw.get("in")), str(raw.get("name"))
             by_place[location, name.lower() if location == "header" else name] = raw
         for (location, name), raw in by_place.items():

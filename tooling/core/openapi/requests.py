@@ -154,7 +154,8 @@ def _body(binding: BodyBinding, value: Any) -> tuple[bytes | list[Part], str]:
 
 
 def _form_field(name: str, value: Any, field: FieldBinding) -> list[tuple[str, str]]:
-    is_json = "json" in field.get("content_type", "")
+    # An object that has no style goes as JSON, as OpenAPI 3.0.4 and 3.1.1 say. Exploded, it would lose its name.
+    is_json = "json" in field.get("content_type", "") or isinstance(value, dict)
     return styles.in_query(name, value, field.get("style", "json" if is_json else "form"), field.get("explode", True))
 
 

@@ -1,12 +1,13 @@
 """Turn a description's schemas into JSON Schema 2020-12 that stands alone, with what it refers to under `$defs`."""
 
 import re
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 from tooling.core import jsontext, limits
 from tooling.core.json_schema import NAMING, map_children, respell
 from tooling.core.jsontext import Json
-from tooling.core.openapi.document import Document, Unsupported
+from tooling.core.openapi.document import Document, Unsupported, unquoted_text
 
 _DROPPED = {"nullable", "example", "xml", "discriminator", "externalDocs", "$schema", "$defs", "definitions", *NAMING}
 TOO_LARGE = f"its arguments' schema passes the limit of {limits.OPERATION_BYTES // 1024} KiB."
@@ -54,11 +55,17 @@ class Schemas:
         converted = respell(self._convert(schema, references), tuples=True)
         return _Definition(converted, references, len(jsontext.encode(converted)))
 
-    def _convert(self, schema: Json, references: dict[str, None]) -> Json:
+    def _convert(self, schema: Json, references: dict[str, None], read_only: Set[str] = frozenset()) -> Json:
+        """Return a schema converted. `read_only` has the read-only properties of the `allOf` that it is a part of."""
         if "$dynamicRef" in schema or "$recursiveRef" in schema:
             raise Unsupported("its schema has a dynamic reference.")
         own = {key: value for key, value in schema.items() if key not in _DROPPED and not key.startswith("x-")}
-        copy = map_children(own, lambda child: self._convert(child, references))
+        if "required" in own or "allOf" in own:
+            read_only = read_only | self._read_only_properties(schema)
+        parts = {id(part) for part in _all_of(own)}
+        copy = map_children(
+            own, lambda child: self._convert(child, references, read_only if id(child) in parts else frozenset())
+        )
         if "$ref" in copy:
             self._document.target(copy["$ref"])
             references[copy["$ref"]] = None
@@ -67,13 +74,32 @@ class Schemas:
             copy["examples"] = [schema["example"]]
         if "oneOf" in copy and "anyOf" not in copy:  # Real alternatives overlap, and the server tells them apart.
             copy["anyOf"] = copy.pop("oneOf")
-        if isinstance(copy.get("required"), list) and isinstance(properties := schema.get("properties"), dict):
-            copy["required"] = [name for name in copy["required"] if not self._is_read_only(properties.get(str(name)))]
+        if isinstance(copy.get("required"), list):
+            copy["required"] = [name for name in copy["required"] if str(name) not in read_only]
+        if copy.get("type") == "string" and isinstance(copy.get("enum"), list):
+            copy["enum"] = [unquoted_text(value) for value in copy["enum"]]
         return _or_null(copy) if schema.get("nullable") is True else copy
 
-    def _is_read_only(self, schema: Any) -> bool:
-        """Return whether the server sets a property, so that `required` applies to it only in responses."""
-        return isinstance(schema, dict) and self._document.resolve(schema).get("readOnly") is True
+    def _read_only_properties(self, schema: Json) -> set[str]:
+        """Return the properties that the server sets, to which `required` applies only in responses."""
+        return {
+            name
+            for part in self._with_parts(schema)
+            if isinstance(part.get("properties"), dict)
+            for name, child in part["properties"].items()
+            if isinstance(child, dict) and any(each.get("readOnly") is True for each in self._with_parts(child))
+        }
+
+    def _with_parts(self, schema: Json) -> Iterator[Json]:
+        """Yield a schema, and each that it takes in through `$ref` and `allOf`."""
+        found, seen = [schema], {id(schema)}
+        for each in found:  # The list grows as the loop runs.
+            yield each
+            target = self._document.target(each["$ref"]) if "$ref" in each else None
+            for part in (target, *_all_of(each)):
+                if isinstance(part, dict) and id(part) not in seen:
+                    seen.add(id(part))
+                    found.append(part)
 
     def _name(self, reference: str) -> str:
         """Return a reference's name under `$defs`. It depends on no other, so a pinned tool stays the same."""
@@ -83,6 +109,10 @@ class Schemas:
             else:
                 self._names[reference] = f"schema_{jsontext.digest(reference)[:12]}"
         return self._names[reference]
+
+
+def _all_of(schema: Json) -> list[Any]:
+    return schema["allOf"] if isinstance(schema.get("allOf"), list) else []
 
 
 def _or_null(schema: Json) -> Json:
