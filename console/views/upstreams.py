@@ -109,8 +109,11 @@ def changes(request: PageRequest, name: str) -> HttpResponse:
     rows = paging.by_number(request, rejected if shows_rejected else waiting, 25)
     quarantined = models.Tool.objects.filter(key__in=list(rows), quarantined__isnull=False).order_by("name")
     pins = quarantine.changed_instructions().filter(upstream=name, rejection__isnull=not shows_rejected)
-    context = _upstream_context(snapshot, name) | {
+    context = _upstream_context(snapshot, name)
+    may_share_a_server = snapshot.upstreams[name].openapi and len(waiting) > 1 and not shows_rejected
+    context |= {
         "rows": rows,
+        "server_changes": quarantine.server_changes(name) if may_share_a_server else [],
         "waiting": len(waiting) + (name in snapshot.quarantined_instructions),
         "rejected": len(rejected) + (name in snapshot.rejected_instructions),
         "shows_rejected": shows_rejected,
@@ -125,7 +128,10 @@ def changes(request: PageRequest, name: str) -> HttpResponse:
 @page(Right.ADMINISTER, "POST")
 def accept(request: PageRequest, name: str) -> HttpResponse:
     """Accept the quarantined changes that the page showed."""
-    count = quarantine.accept(name, request.POST.getlist("shown"), request.user.username)
+    if server_change := request.POST.get("server_change"):
+        count = quarantine.accept_server_change(name, server_change, request.user.username)
+    else:
+        count = quarantine.accept(name, request.POST.getlist("shown"), request.user.username)
     return config_edit.redirect_with_drift(request, f"Accepted {count} change{pluralize(count)}.", upstream=name)
 
 

@@ -173,6 +173,29 @@ def test_pages_show_what_is_pinned_and_a_changed_server_stands_out(server, api):
     assert server.get("/upstreams/moving")["servers"] == [f"{api.url}/api"]
 
 
+def test_a_moved_server_is_accepted_at_once_for_the_tools_that_have_no_other_change(server, api, visit):
+    def move(path):
+        api.description["servers"] = [{"url": path}]
+        server.post("/upstreams/moved/sync")
+
+    api.description["paths"] |= {f"/things{n}": {"get": {}} for n in range(30)}
+    add(server, "moved", openapi=api.openapi, trust_annotations=True)
+    api.description["paths"]["/things0"]["get"]["summary"] = "Reworded"
+    move("/v2")
+    page = visit(server, "/upstreams/moved/changes")
+    stale = page.locator("[name=server_change]").input_value()
+    move("/v3")
+    assert server.console().post("/upstreams/moved/accept", data={"server_change": stale}).status_code == 409
+    page.reload()
+    expect(page.locator("[data-server-change]")).to_contain_text(f"would go to {api.url}/v3.")
+    press(page, "Accept the server for 31 tools")
+    expect(page.locator("body")).to_contain_text("Accepted 31 changes")
+    session = server.session("a")
+    assert session.reasons()["moved_get_things0"] == "quarantined"
+    assert session.call("moved_get_things29", {})["state"] == "succeeded"
+    assert api.requests[0].target == "/v3/things29"
+
+
 def test_the_inbox_and_a_receipt_show_the_request_that_is_sent(server, api):
     server.apply(tools={"asked_delete": {"redact": ["pin"]}})
     add(server, "asked", openapi=api.openapi, url=f"{api.url}/v1")

@@ -1,7 +1,8 @@
 """Accept or reject the new and changed definitions and instructions that are in quarantine."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TypedDict, cast
+from typing import NamedTuple, TypedDict, cast
 
 from django.db.models import QuerySet
 from django.utils import timezone
@@ -10,6 +11,7 @@ from tooling import models
 from tooling.config import instruction_pins, registry, snapshot_store
 from tooling.core import jsontext
 from tooling.core.errors import Conflict, RequestError
+from tooling.core.jsontext import Json
 from tooling.ledger import events
 from tooling.models.config import InstructionsPin
 from tooling.runtime import secret_values
@@ -25,6 +27,18 @@ class Rejection(TypedDict):
     by: str
     note: str
     at: str  # ISO 8601
+
+
+class ServerChange(NamedTuple):
+    """The waiting changes of an API's tools that differ only in their server, and in the same way."""
+
+    before: str  # or "" for the upstream's `url`
+    after: str
+    review_digests: list[str]
+
+    @property
+    def digest(self) -> str:
+        return jsontext.digest([self.before, self.after, self.review_digests])
 
 
 def changed_instructions() -> QuerySet[InstructionsPin]:
@@ -81,6 +95,31 @@ def accept(upstream: str, shown: Iterable[str], actor: str, *, key: str | None =
                 row.save()
         registry.rebuild(snapshot_store.load(), upstream)
     return len(rows)
+
+
+def server_changes(upstream: str) -> list[ServerChange]:
+    """Group the waiting tools whose only change is their server, so that an admin can review that once."""
+    groups = defaultdict(list)
+    for row in _changes(upstream):
+        if isinstance(row, models.Tool) and row.accepted and row.quarantined and not row.rejection:
+            (before, rest_before), (after, rest_after) = _split_server(row.accepted), _split_server(row.quarantined)
+            if before != after and jsontext.digest(rest_before) == jsontext.digest(rest_after):
+                groups[before, after].append(review_digest(row))
+    return [ServerChange(before, after, digests) for (before, after), digests in sorted(groups.items())]
+
+
+def _split_server(offer: Json) -> tuple[str, Json]:
+    """Return an offered tool's server, and the rest of it."""
+    operation = dict(offer.get("operation") or {})
+    return operation.pop("server", ""), offer | {"operation": operation}
+
+
+def accept_server_change(upstream: str, shown: str, actor: str) -> int:
+    """Accept the changes of the `ServerChange` with this digest, and count them."""
+    for change in server_changes(upstream):
+        if change.digest == shown:
+            return accept(upstream, change.review_digests, actor)
+    raise Conflict(_STALE)
 
 
 def reject(upstream: str, shown: str, actor: str, note: str) -> Pinned:
