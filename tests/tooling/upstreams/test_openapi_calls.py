@@ -25,6 +25,7 @@ SHOP = description(
         "/form": {"post": {"operationId": "form", "requestBody": body("application/x-www-form-urlencoded", OBJECT)}},
         "/upload": {"post": {"operationId": "upload", "requestBody": body("multipart/form-data", FILES)}},
         "/raw": {"post": {"operationId": "raw", "requestBody": body("image/png", {"format": "binary"})}},
+        "/restart": {"post": {"operationId": "restart"}},
         "/xml": {"post": {"operationId": "xml", "requestBody": body("application/xml", OBJECT)}},
     },
     servers=[{"url": "/api"}],
@@ -94,6 +95,20 @@ def test_bodies_are_sent_as_json_forms_multipart_and_files(server, api):
         (part.get_param("name", header="Content-Disposition"), part.get_filename(), part.get_payload(decode=True))
         for part in message.get_payload()
     ] == [("n", None, b"1"), ("meta", None, b'{"a":1}'), ("files", "files", b"hi"), ("files", "a.png", b"\x89PNG\0")]
+
+
+def test_a_write_without_a_body_has_no_content_type_and_its_replay_is_not_sent(server, api):
+    session = server.session("a")
+    first, replay = (session.call("shop_restart", key="once") for _ in range(2))
+    assert (first["state"], replay["id"]) == ("succeeded", first["id"])
+    (request,) = api.requests
+    assert (request.headers["Content-Length"], request.headers["Content-Type"]) == ("0", None)
+
+
+def test_a_jpeg_under_its_common_wrong_type_is_an_image(server, api):
+    api.answers.append((200, {"Content-Type": "image/jpg"}, b"\xff\xd8"))
+    content = server.session("a").call("shop_get", {"id": "1"})["result"]["content"]
+    assert content == [{"type": "image", "data": "/9g=", "mimeType": "image/jpeg"}]
 
 
 def test_images_files_text_and_empty_answers(server, api):

@@ -47,7 +47,7 @@ def _media_type(response: HttpResponse) -> str:
     """Return the response's type. If it names none, or one such as `*`, text is tried as JSON."""
     label = response.headers.get("Content-Type", "").partition(";")[0]
     if "/" in label and "*" not in label:
-        return response.media_type
+        return "image/jpeg" if response.media_type == "image/jpg" else response.media_type  # a common mistake
     try:
         response.body.decode()
     except UnicodeDecodeError:

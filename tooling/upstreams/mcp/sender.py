@@ -148,6 +148,8 @@ class Sender:
                 url,
                 headers=headers,
                 data=body,
+                # aiohttp would label an empty POST as application/octet-stream, to which some servers answer 415.
+                skip_auto_headers=("Content-Type",) if body is None else None,
                 timeout=timeout,
                 trace_request_ctx=guarded,
                 middlewares=middlewares,
