@@ -31,6 +31,7 @@ _KEYWORD_WEIGHT = 3.0
 _K1 = 1.2
 _B = 0.75
 _GROUP_WEIGHT = 0.5
+_NAMED = 1e6  # more than any match of words or meaning can score
 
 _RUN = re.compile(rf"([{UNSPACED}]+)|((?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
 _CAMEL_PART = re.compile(r"[A-Z]{2,}s?(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+")
@@ -57,11 +58,12 @@ class Document:
     groups: tuple[str, ...]
     title: str = ""
     keywords: tuple[str, ...] = ()
+    own_name: str = ""  # what its upstream calls it
 
     @classmethod
     def of(cls, name: str, definition: Json, groups: tuple[str, ...], keywords: Sequence[str] = ()) -> "Document":
         """Take the fields from a tool's definition, leaving out any of the wrong type."""
-        description, title, schema = (definition.get(key) for key in ("description", "title", "inputSchema"))
+        description, title, schema, own_name = map(definition.get, ("description", "title", "inputSchema", "name"))
         return cls(
             name,
             description if isinstance(description, str) else "",
@@ -69,6 +71,7 @@ class Document:
             groups,
             title if isinstance(title, str) else "",
             tuple(keywords),
+            own_name if isinstance(own_name, str) else "",
         )
 
     @property
@@ -95,7 +98,8 @@ class Index:
         # Positions and weights stand in two lists: a pair for each would take four times the memory.
         self._postings: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
         for position, document in enumerate(documents):
-            self._named[document.name.casefold()].append(position)
+            for name in {document.name.casefold(), document.own_name.casefold()} - {""}:
+                self._named[name].append(position)
             for group in document.groups:
                 self._members[group].append(position)
             fields = (document.name, document.title, document.description, _parameters(document.schema))
@@ -129,9 +133,14 @@ class Index:
         return scores
 
     def ranked(self, query: str, scores: list[float]) -> Iterator[int]:
-        """Yield the positions that have a score, best first. An exact name leads, and ties are broken by name."""
-        for position in self._named.get(query.strip().casefold(), ()):
-            scores[position] = math.inf if self._names[position] == query.strip() else 1e9
+        """Yield the positions that have a score, best first. Ties are broken by name.
+
+        A tool that the query names leads: by its listed name, then by that in another case, then by its own name.
+        """
+        name = query.strip().strip("`'\"")
+        for position in self._named.get(name.casefold(), ()):
+            listed = self._names[position]
+            scores[position] += _NAMED * (1 + (listed.casefold() == name.casefold()) + (listed == name))
         heap = [(-score, self._names[position], position) for position, score in enumerate(scores) if score]
         heapq.heapify(heap)
         while heap:

@@ -10,7 +10,6 @@ Vectors = NDArray[np.float32]
 # Similarities are scaled so that unrelated texts have 0 and equal texts 1, whatever the model.
 _BM25_WEIGHT = 0.015  # BM25F is not scaled to its best hit, so that a weak match of words counts for little.
 _LEAST_SIMILARITY = 0.1  # for a tool that shares no word with the query
-_LEAST_BEST_SIMILARITY = 0.2  # If no tool reaches this, only those that share a word are returned.
 _GROUP_WEIGHT = 0.5
 
 _UNRELATED = (
@@ -56,7 +55,7 @@ class VectorIndex:
         words = np.array(bm25)
         matches = words > 0
         gibberish = self._calibration.similarities(self._calibration.gibberish, query).max()
-        if tools.max() >= max(_LEAST_BEST_SIMILARITY, gibberish):
+        if tools.max() > gibberish:
             matches |= tools >= _LEAST_SIMILARITY
         scores: list[float] = ((tools + _BM25_WEIGHT * words) * matches).tolist()
         return scores

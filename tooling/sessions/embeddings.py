@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import textwrap
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,7 +61,7 @@ def load_model() -> Loaded:
         model = EmbeddingModel(settings.SEARCH_MODEL, settings.HOME / "models")
         return Loaded(model, Calibration(model.embed))
     except Exception as error:  # The hub's client, the tokenizer and ONNX Runtime each have errors of their own.
-        detail = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        detail = textwrap.shorten(str(error), 300, placeholder=" […]").rstrip(".") or type(error).__name__
         remedy = "Set TOOLCRIB_SEARCH_MODEL to a hub model or a folder that has ONNX weights and a tokenizer."
         raise ModelError(f"the model {settings.SEARCH_MODEL} cannot be loaded: {detail}", remedy) from error
 

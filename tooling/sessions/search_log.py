@@ -9,6 +9,7 @@ from django.db.models.functions import Concat, StrIndex
 from django.utils import timezone
 
 from tooling.core import jsontext
+from tooling.core.masks import Masker
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Receipt, Search, Session
 from tooling.runtime import secret_values
@@ -22,13 +23,14 @@ _BATCH = 500
 
 
 def record(snapshot: ConfigSnapshot, session: Session, query: str, found: Sequence[str], semantic: bool) -> None:
-    """Store a search, redacted as the arguments of `search_capabilities` are."""
+    """Store a search, redacted as the arguments of `search_capabilities` are, and with any other credential masked."""
     setting = snapshot.settings.get("search_capabilities")
     redacted = secret_values.redactor(snapshot).value({"query": query}, setting.redact if setting else ())["query"]
+    masked = Masker({}, frozenset({"secrets"})).text(redacted)  # A pasted task may hold its author's token.
     now = timezone.now()
     Search.objects.create(
         session_id=session.id,
-        query=jsontext.storable(" ".join(redacted.split(maxsplit=QUERY_CHARACTERS)), QUERY_CHARACTERS),
+        query=jsontext.storable(" ".join(masked.split(maxsplit=QUERY_CHARACTERS)), QUERY_CHARACTERS),
         found=" ".join(found),
         semantic=semantic,
         at=now,

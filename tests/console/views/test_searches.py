@@ -60,6 +60,14 @@ def test_which_searches_are_missed_before_and_after_they_are_settled(server):
     assert [missed(server, session) for session in (empty, other, used, undecided)] == expected
 
 
+def test_a_quoted_name_or_the_upstreams_own_comes_first(server):
+    server.apply(tools={"shop_refund_status": {"keywords": ["refund", "shop"]}})
+    session = server.session("lean")
+    for query in ("refund", "Refund", "`shop_refund`", '"refund"'):
+        assert session.post("search", {"query": query})["tools"][0]["name"] == "shop_refund"
+    server.apply(tools={"shop_refund_status": None})
+
+
 def test_a_long_query_uses_its_start_on_every_surface(server):
     session, query = server.session("lean"), "payout " + "zebra " * 400 + "invoice"
     by_tool = session.call("search_capabilities", {"query": query})["result"]["structuredContent"]
@@ -72,6 +80,7 @@ def test_a_long_query_uses_its_start_on_every_surface(server):
 def test_a_query_is_stored_redacted_and_pruned(server):
     session = searched(server, "\0" + "z" * 290 + SECRET)
     assert "sk-7f" not in missed(server, session)[0][0]
+    assert missed(server, searched(server, "zebra ghp_" + "a1B2" * 9))[0][0] == "zebra [masked:secrets]"
     server.apply(tools={"search_capabilities": {"redact": ["query"]}})
     assert "zebra" not in missed(server, searched(server, "zebra"))[0][0]
     server.apply(tools={"search_capabilities": None})

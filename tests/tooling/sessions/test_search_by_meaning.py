@@ -57,6 +57,11 @@ def test_other_words_find_a_granted_tool_and_no_other(server):
     assert search(server.session("nothing"), "reimburse the buyer")["tools"] == []
 
 
+@pytest.mark.parametrize("query", ["how cold is it", "humidity"])
+def test_a_weak_similarity_is_enough_among_few_tools(server, query):
+    assert found(server.session("lean"), query) == ["maps_weather"]
+
+
 def test_over_mcp(server):
     async def ask():
         async with server.mcp("lean") as client:
@@ -134,3 +139,8 @@ def test_without_a_model_nothing_of_it_is_loaded(tmp_path):
         assert search(server.session("lean"), "invoice")["semantic"] is False
         libraries = [library.path for library in psutil.Process(server.process.pid).memory_maps()]
         assert [path for path in libraries if "numpy" in path or "onnxruntime" in path] == []
+
+
+def test_a_long_error_is_cut_between_words(tmp_path):
+    server = Toolcrib(tmp_path, config(tmp_path), env={"TOOLCRIB_SEARCH_MODEL": "misspelt " * 40})
+    assert "misspelt […]" in " ".join(server.run("doctor", check=False).stdout.split())
