@@ -37,6 +37,19 @@ def upstream(tools=1):
     return _running(sys.executable, "-P", __file__, "upstream", str(tools))
 
 
+def bulk_upstream():
+    """A server that costs little itself. Its tool `any` takes anything, and gives `result_bytes` of rows."""
+    return _running(sys.executable, "-P", __file__, "bulk")
+
+
+def rows(size):
+    """Rows that take about this many bytes as JSON."""
+    return [
+        {"id": 100_000 + n, "name": f"Customer {n:06}", "city": "Lisbon", "total": 12.5, "tags": ["a", "b"]}
+        for n in range(size // 95)
+    ]
+
+
 def fastmcp(url):
     """In an environment of its own, with the same event loop and HTTP parser as Toolcrib."""
     find = ["uv", "tool", "run", "-q", "--compile-bytecode", "--python", sys.executable, "--from", FASTMCP]
@@ -66,6 +79,45 @@ def _serve_upstream(count, port):
     )
 
 
+def _serve_bulk(port):
+    import functools
+    import json
+    import re
+
+    from aiohttp import web
+
+    results = {
+        "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}},
+        "tools/list": {"tools": [{"name": "any", "description": "Take anything.", "inputSchema": {"type": "object"}}]},
+    }
+
+    @functools.cache
+    def with_rows(size):
+        return json.dumps({"content": [], "structuredContent": {"rows": rows(size)}}).encode()
+
+    for size in (1_500_000, 15_000_000):
+        with_rows(size)
+
+    async def answer(request):
+        body = await request.read()
+        request_id, method = (
+            re.search(pattern, body[:200]) for pattern in (rb'"id":\s*(\d+)', rb'"method":\s*"(.*?)"')
+        )
+        if not request_id:
+            return web.Response(status=202)
+        if method[1] == b"tools/call":
+            size = re.search(rb'"result_bytes":(\d+)', body[:300])
+            result = with_rows(int(size[1]) if size else 0)
+        else:
+            result = json.dumps(results.get(method[1].decode(), {})).encode()
+        reply = b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (request_id[1], result)
+        return web.Response(body=reply, content_type="application/json")
+
+    application = web.Application(client_max_size=10_000_000)
+    application.router.add_post("/mcp", answer)
+    web.run_app(application, host="127.0.0.1", port=int(port), print=None)
+
+
 def _serve_fastmcp(url, port):
     """Tuned: one connected client for all calls, JSON answers and no logging."""
     import os
@@ -85,4 +137,4 @@ def _serve_fastmcp(url, port):
 
 
 if __name__ == "__main__":
-    {"upstream": _serve_upstream, "fastmcp": _serve_fastmcp}[sys.argv[1]](*sys.argv[2:])
+    {"upstream": _serve_upstream, "bulk": _serve_bulk, "fastmcp": _serve_fastmcp}[sys.argv[1]](*sys.argv[2:])
