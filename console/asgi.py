@@ -54,7 +54,7 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
     reservation = backpressure.Reservation(scope, receive)
     exchange = Exchange(scope, reservation.receive, send)
     try:
-        if path != "/healthz":
+        if path not in ("/healthz", "/readyz"):
             await reservation.reserve()
         if path in _BARE:
             await _BARE[path](exchange)

@@ -4,6 +4,8 @@ A write that succeeds proves nothing, since it only fills a buffer. The evidence
 
 - the client sends its next request on the connection, or closes it cleanly: it was received;
 - the connection is reset, as when a client closes it with data unread, or ends with data unacknowledged: it was not.
+
+It also limits the time and the size of a request's headers, which uvicorn does not.
 """
 
 import asyncio
@@ -13,6 +15,7 @@ import socket
 import sys
 import termios
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -30,6 +33,9 @@ class ClientConnection:
         self._transport = transport
         self.linger_seconds: float = LINGER_SECONDS
         self.on_lost: Callable[[], None] | None = None
+        self.has_whole_request = False  # whether the last request that began has arrived to its end
+        self._on_shutdown: Callable[[], None] | None = None
+        self._is_stopping = False
         self._head: bytes | None = None
         self._joining = False
         self._watchers: list[Callable[[bool], None]] = []
@@ -92,13 +98,23 @@ class ClientConnection:
             self._transport.write_eof()
             self._transport.resume_reading()
 
+    def call_at_shutdown(self, callback: Callable[[], None]) -> None:
+        """Call back when the server begins to stop, or now if it has. This replaces any earlier callback."""
+        self._on_shutdown = callback
+        if self._is_stopping:
+            callback()
+
     def hurry(self) -> None:
         """Wait only a moment for evidence, since the server is stopping. With none, the response counts as lost."""
+        self._is_stopping = True
+        if self._on_shutdown:
+            self._on_shutdown()
         self.linger_seconds = SHUTDOWN_LINGER_SECONDS
         if self._linger:
             asyncio.get_running_loop().call_later(self.linger_seconds, self._transport.close)
 
     def lost(self) -> None:
+        self._on_shutdown = None
         self.report(False)
         if self.on_lost:
             self.on_lost()
@@ -115,22 +131,65 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._connection = ClientConnection(transport)
+        self._header_bytes: int | None = None  # None unless a request's headers are arriving
+        self._read_timer: asyncio.TimerHandle | None = None
         super().connection_made(cast(asyncio.Transport, self._connection))
+        self._close_when_idle()
 
     def data_received(self, data: bytes) -> None:
-        if not self._connection.is_closing():
-            super().data_received(data)
+        if self._connection.is_closing():
+            return
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes is not None and self._header_bytes > limits.HEADER_BYTES:
+            self._give_up(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+        elif self._response_complete:  # No handler is reading: these are headers, or the rest of a refused body.
+            if self._connection.has_whole_request:
+                self._close_when_idle()
+            elif self._read_timer is None:
+                self._read_timer = self.loop.call_later(limits.READ_SECONDS, self._give_up, HTTPStatus.REQUEST_TIMEOUT)
+
+    def _close_when_idle(self) -> None:
+        """Start the keep-alive timer, which uvicorn starts only at the end of a response."""
+        self._unset_keepalive_if_required()
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
+    def _give_up(self, status: HTTPStatus) -> None:
+        """Close the connection, first answering with this status if it is a request's headers that are unfinished."""
+        if self._header_bytes is not None and self._response_complete and not self._connection.is_closing():
+            head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+            self._connection.write(head.encode())
+        self._connection.close()
+
+    def _stop_read_timer(self) -> None:
+        if self._read_timer:
+            self._read_timer.cancel()
+            self._read_timer = None
 
     def on_message_begin(self) -> None:
         if self._response_complete:  # A pipelined request says nothing of the response before it.
             self._connection.report(True)
+        self._connection.has_whole_request = False
+        self._header_bytes = 0
         super().on_message_begin()
         self.scope["state"][ClientConnection.__name__] = self._connection
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        self._stop_read_timer()
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._connection.has_whole_request = True
+        self._stop_read_timer()
+        super().on_message_complete()
 
     def eof_received(self) -> None:
         self._connection.report_by_socket(self._response_complete)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_read_timer()
         self._connection.lost()
         super().connection_lost(exc)
 

@@ -26,6 +26,7 @@ def problem_document(status: int, detail: str) -> tuple[Json, dict[str, str]]:
     """Return an RFC 9457 problem document, and the headers that go with its status."""
     headers = {
         401: {"WWW-Authenticate": 'Bearer realm="toolcrib"'},
+        408: {"Connection": "close"},
         429: {"Retry-After": "1"},
         503: {"Retry-After": "1"},
     }

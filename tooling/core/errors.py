@@ -25,6 +25,12 @@ class NotFound(RequestError):
     status = 404
 
 
+class RequestTimeout(RequestError):
+    """The request did not arrive in time. Nothing ran."""
+
+    status = 408
+
+
 class Conflict(RequestError):
     """The request does not fit the current state."""
 

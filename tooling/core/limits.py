@@ -3,6 +3,9 @@
 MIB = 1024 * 1024
 
 REQUEST_BYTES = 4 * MIB
+HEADER_BYTES = 256 * 1024  # of a request's line and headers
+READ_SECONDS = 20  # for a request's headers to arrive, and the longest silence within its body
+READ_BYTES_A_SECOND = 500  # the slowest that a body may arrive
 RESULT_BYTES = 16 * MIB
 DESCRIPTION_BYTES = 32 * MIB  # of an OpenAPI description, and of the tools that are made from it
 OPERATION_BYTES = 512 * 1024  # of one such tool's input schema
