@@ -13,7 +13,7 @@ import httpx2
 import psycopg
 import redis
 
-from tests.support import crash_loop
+from tests.support import crash_checks, crash_loop
 from tests.support.fakes.mcp_server import http_upstream
 from tests.support.prometheus import Scrape
 from tests.support.raw_mcp_client import RawMcpClient
@@ -44,7 +44,7 @@ class Load:
     """Callers that re-send each write until it is answered, and move to the other server when theirs fails them."""
 
     def __init__(self, cluster):
-        self.cluster, self.observed = cluster, crash_loop.Observations()
+        self.cluster, self.observed, self.over = cluster, crash_checks.Observations(), threading.Event()
 
     @contextmanager
     def running(self):
@@ -57,7 +57,7 @@ class Load:
             try:
                 yield self
             finally:
-                self.observed.over.set()
+                self.over.set()
         for work in (*callers, approver):
             work.result()
 
@@ -79,7 +79,7 @@ class Load:
                 self.observed.resends[name] += 1
                 time.sleep(0.2)
             self.observed.answers[name] = answer
-            if self.observed.over.wait(PAUSE):
+            if self.over.wait(PAUSE):
                 return
 
     def _attempt(self, raw_client, name):
@@ -182,8 +182,9 @@ def violations(server, observed, log):
     # A call that says it did not run is left out, so that a write by it counts as one with no receipt.
     not_run = {receipt["id"] for receipt in receipts if receipt["state"] in NOT_RUN}
     observed.answers = {name: answer for name, answer in observed.answers.items() if answer[0] not in not_run}
-    writes = Counter(json.loads(line)["key"] for line in lines(log))
-    return crash_loop.compare(observed, [receipt for receipt in receipts if receipt["id"] not in not_run], writes)
+    observed.writes.update(json.loads(line)["key"] for line in lines(log))
+    stored = crash_checks.Stored([receipt for receipt in receipts if receipt["id"] not in not_run], [], {})
+    return crash_checks.compare(observed, stored, crash_checks.OF_WRITES)
 
 
 def run(cluster, log):
