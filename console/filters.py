@@ -15,7 +15,7 @@ from tooling.core import ids, jsontext
 from tooling.models import Event, LargeResult, Receipt
 
 SCAN_ROWS = 10_000  # the most receipts that one query scans
-_INDEXED = ("session", "user", "person", "tool", "agent", "state")
+_INDEXED = ("session", "user", "person", "tool", "agent", "state", "error")
 # People are found by their events, because a receipt's row names only the last of its voters.
 _EVENTS_OF = {"approver": ("call.voted", "call.approved", "call.denied"), "reconciler": ("call.reconciled",)}
 _EARLIEST, _LATEST = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
@@ -139,13 +139,15 @@ class ReceiptFilters(BaseModel):
         """Return a filter's condition in the form that its index serves."""
         if name in _EVENTS_OF:
             return Q(id__in=self._events(name).filter(self._range("receipt_id", before, start)).values("receipt_id"))
+        if name == "error":  # SQLite uses a partial index only for a query that repeats its condition.
+            return Q(error_code=self.error, error_code__gt="")
         return Q(**{name: getattr(self, name)})
 
     def _row_by_row(self, name: str) -> Q:
         """Return a filter's condition in a form that cannot drive the query. The cast hides a column's index."""
         if name in _EVENTS_OF:
             return Q(Exists(self._events(name).filter(receipt_id=OuterRef("id"))))
-        return Q(Exact(Cast(name, TextField()), getattr(self, name)))
+        return Q(Exact(Cast("error_code" if name == "error" else name, TextField()), getattr(self, name)))
 
     def _range(self, column: str, before: str = "", start: str = "") -> Q:
         """Match the receipt ids within the time range and these ids. An index can use only one bound on each side."""
@@ -155,10 +157,8 @@ class ReceiptFilters(BaseModel):
         return Q(**{lookup: bound for lookup, bound in bounds.items() if bound})
 
     def _unindexed(self) -> Q:
-        """Return the conditions that no index serves: the error code, `via`, the key, the upstream and the text."""
-        wanted = Q(error_code=self.error) if self.error else Q()
-        if self.via:
-            wanted &= Q(via=self.via)
+        """Return the conditions that no index serves: `via`, the key, the upstream and the text."""
+        wanted = Q(via=self.via) if self.via else Q()
         if self.key:
             wanted &= Q(key_id=self.key) | Q(key_label=self.key)
         if self.upstream:  # On SQLite, `startswith` would ignore case.

@@ -36,7 +36,7 @@ async def _in_use(request: ApiRequest, id: str, *, fresh: bool = True) -> Sessio
     return await sessions.in_use(await request.auth.session(id, fresh=fresh))
 
 
-@router.post("", auth=SESSION, response=schemas.SessionOut, openapi_extra=problems(409))
+@router.post("", auth=SESSION, response=schemas.SessionOut, openapi_extra=problems(409, 429))
 async def open_session(request: ApiRequest, body: schemas.SessionIn | None = None) -> HttpResponse:
     """A session's token opens only children of that session."""
     who, given = request.auth, body or schemas.SessionIn()

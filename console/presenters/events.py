@@ -53,6 +53,7 @@ SENTENCES = {
     "session.labelled": "The session gained the label {label}, from {origin}.",
     "session.prompted": "{verb} a prompt of {characters} characters{outage}.",
     "session.ended": "{who} {verb} {session}.",
+    "session.refused": "The gateway opened no session for {subject}, which was at its limit of {limit}.",
     "dynamic.defined": "{who} approved version {version} of {subject}, for {scope}.",
     "dynamic.promoted": "{who} promoted version {version} of {subject} to {scope}.",
     "dynamic.activated": "{who} activated version {version} of {subject} for {scope}.",

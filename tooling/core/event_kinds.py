@@ -7,7 +7,7 @@ _BY_PREFIX = {
         "held", "queued", "running", "parked", "succeeded", "failed", "unknown", "refused", "denied", "expired",
         "cancelled", "voted", "approved", "edited", "reconciled", "resent", "awaited", "late_outcome", "unreported",
     ),
-    "session": ("opened", "revised", "unchanged", "activated", "prompted", "labelled", "ended"),
+    "session": ("opened", "revised", "unchanged", "activated", "prompted", "labelled", "ended", "refused"),
     "grant": ("made", "revoked"),
     "resource": ("read", "subscribed", "refused"),
     "prompt": ("read", "refused"),

@@ -5,11 +5,11 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook
 
-from tooling.core import addresses
+from tooling.core import addresses, jsontext
 from tooling.core.config_schema import REFERENCE, NotificationSpec
 from tooling.core.errors import NotSent
 from tooling.core.hooks.tools import HookTool
@@ -83,6 +83,23 @@ def wanted(spec: NotificationSpec, message: Json) -> bool:
     )
 
 
+def topic(message: Json) -> str:
+    """Return what the messages of one burst share: their type, and their caller and approvers, upstream or check."""
+    shared = ("agent", "person", "rule", "approvers", "upstream", "instructions", "check")
+    return jsontext.digest([message["type"], *map(message["data"].get, shared)])
+
+
+def list_link(public_url: str, message: Json) -> str:
+    """Return the address of the page that lists everything of this message's topic."""
+    kind, data = message["type"], message["data"]
+    if kind == "flip":
+        return str(data["link"])
+    if kind == "quarantine":
+        return f"{public_url}/upstreams/{quote(data['upstream'], safe='')}"
+    filters = {"state": kind, "agent": data["agent"]} | ({"person": data["person"]} if data["person"] else {})
+    return f"{public_url}/receipts?{urlencode(filters)}"
+
+
 def settable_over_http(url: str) -> bool:
     """Return whether the console may set this Apprise URL: it only reaches Slack or a mail server."""
     try:
@@ -153,4 +170,12 @@ def title_and_body(message: Json) -> tuple[str, str]:
             "A test from Toolcrib",
             f"{neutralize(data['by'])} sent this to test the notification {data['notice']}.",
         )
-    return title, f"{body}\n{data['link']}"
+    return _with_digest(title, f"{body}\n{data['link']}", data.get("digest"))
+
+
+def _with_digest(title: str, body: str, digest: Json | None) -> tuple[str, str]:
+    if not digest or digest["count"] == 1:
+        return title, body
+    more = f"{digest['count'] - 1:,} more like it"
+    since = digest["since"][:16].replace("T", " ")
+    return f"{title}, and {more}", f"{body}\nThis also stands for {more}, since {since} UTC.\n{digest['link']}"

@@ -1,12 +1,14 @@
 """Admit a call: the checks that depend on other receipts, and so run in the transaction that writes this one."""
 
+import functools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
+from django.db import transaction
 from django.utils import timezone
 
-from tooling.core import jsontext, receipt_states
+from tooling.core import jsontext, limits, receipt_states
 from tooling.core.authorization import Refusal
 from tooling.core.budgets import Charge
 from tooling.core.errors import Conflict
@@ -15,6 +17,7 @@ from tooling.core.rules import Rule
 from tooling.ledger import answer_tracking, counters, events, receipts
 from tooling.models import Receipt, Session
 from tooling.runtime import group_commit, sql
+from tooling.telemetry import metrics
 
 DENIAL_WINDOW = timedelta(minutes=5)
 REFUSED_ARGUMENT_CHARACTERS = 2000
@@ -32,7 +35,10 @@ class AdmissionRequest(NamedTuple):
 
     @property
     def locks(self) -> set[str]:
-        return counters.names_of(self.rates, self.charges, self.receipt, self.session)
+        names = counters.names_of(self.rates, self.charges, self.receipt, self.session)
+        if self.receipt.state == State.HELD:
+            names.add(f"held calls of {self.receipt.agent}/{self.session.person}")
+        return names
 
 
 class OverBudget(NamedTuple):
@@ -65,6 +71,7 @@ def admit(request: AdmissionRequest) -> Receipt | OverBudget | None:
         request.refusal
         or check_unreconciled(receipt, request.session, request.unknown_blocks)
         or _check_recent_denial(receipt)
+        or _check_held_limit(receipt)
     )
     return create_refused(receipt, refusal) if refusal else _count_and_create(request)
 
@@ -120,26 +127,31 @@ def check_unreconciled(receipt: Receipt, session: Session, blocks_session: bool)
     """Refuse a write if the same call, or with `blocks_session` any write of its session, has an unknown outcome."""
     if receipt.effect not in receipt_states.WRITES:
         return None
-    unknowns = sql.direct(
-        "SELECT id, session_id, fingerprint, edited_fingerprint FROM tooling_receipt"
-        " WHERE state = 'unknown' AND agent = %s AND COALESCE(person, '') = %s",
-        receipt.agent,
-        session.person,
-    ).fetchall()
     fingerprint = receipt.edited_fingerprint or receipt.fingerprint
-    for unknown_id, session_id, *fingerprints in unknowns:
-        if fingerprint in fingerprints:
-            subject = "The same call"
-        elif blocks_session and session_id in (session.id, *session.ancestors):
-            subject = "An earlier write of this session"
-        else:
-            continue
-        message = (
-            f"{subject} has an unknown outcome, so this one was not sent. Reads still work. "
-            f"Ask a person to reconcile it at {Receipt(id=unknown_id).link}"
-        )
-        return Refusal("unreconciled", message, data={"unknown": unknown_id})
-    return None
+    owner = receipt.agent, session.person
+    lineage = (session.id, *session.ancestors) if blocks_session else ()
+    values = [part for value in (fingerprint, fingerprint, *lineage) for part in (*owner, value)]
+    found = sql.direct(_find_unknown(len(lineage)), *values).fetchall()
+    if not found:
+        return None
+    [(unknown_id, column)] = found
+    subject = "An earlier write of this session" if column == "session_id" else "The same call"
+    message = (
+        f"{subject} has an unknown outcome, so this one was not sent. Reads still work. "
+        f"Ask a person to reconcile it at {Receipt(id=unknown_id).link}"
+    )
+    return Refusal("unreconciled", message, data={"unknown": unknown_id})
+
+
+@functools.cache
+def _find_unknown(sessions: int) -> str:
+    """Return a statement that looks up one value in one index at a time, and stops at the first match."""
+    select = (
+        "SELECT id, '{0}' FROM tooling_receipt"
+        " WHERE state = 'unknown' AND agent = %s AND COALESCE(person, '') = %s AND {0} = %s"
+    )
+    columns = ("fingerprint", "edited_fingerprint", *["session_id"] * sessions)
+    return " UNION ALL ".join(map(select.format, columns)) + " LIMIT 1"
 
 
 def _check_recent_denial(receipt: Receipt) -> Refusal | None:
@@ -151,3 +163,22 @@ def _check_recent_denial(receipt: Receipt) -> Refusal | None:
         message = f"{denied.error_message.rstrip('.')}. Nobody is asked about the same call again for 5 minutes."
         return Refusal("denied", message, data={"denied": denied.id})
     return None
+
+
+def _check_held_limit(receipt: Receipt) -> Refusal | None:
+    """Refuse to hold a call if its agent, or its person's use of that agent, has too many held already."""
+    if receipt.state != State.HELD:
+        return None
+    statement = "SELECT COUNT(*) FROM tooling_receipt WHERE state = 'held' AND agent = %s AND person "
+    if receipt.person:
+        [(held,)] = sql.direct(statement + "= %s", receipt.agent, receipt.person).fetchall()
+    else:
+        [(held,)] = sql.direct(statement + "IS NULL", receipt.agent).fetchall()
+    if held < limits.HELD_CALLS:
+        return None
+    message = (
+        f"{limits.holder(receipt.agent, receipt.person)} is at its limit of {limits.HELD_CALLS:,} calls that wait for"
+        " approval, so this one was not held and did not run. Wait until some are decided, or cancel them."
+    )
+    transaction.on_commit(functools.partial(metrics.limit_refusals.add, receipt.agent, "held_calls"))
+    return Refusal("limit_exceeded", message, data={"limit": "held_calls"})

@@ -107,7 +107,20 @@ class Receipt(models.Model):
             models.Index(
                 fields=["client_call_id"], condition=Q(client_call_id__isnull=False), name="receipt_by_client_call"
             ),
-            models.Index(fields=["state", "agent"], condition=Q(state="unknown"), name="receipt_unknown"),
+            models.Index(fields=["error_code", "id"], condition=Q(error_code__gt=""), name="receipt_by_error"),
+            # For admission. With `state` among its columns, SQLite prefers such an index to `receipt_by_state`.
+            *(
+                models.Index(fields=["state", "agent", column], condition=Q(state=state), name=f"receipt_{name}")
+                for state, column, name in (
+                    ("unknown", "fingerprint", "unknown_call"),
+                    ("unknown", "edited_fingerprint", "unknown_edit"),
+                    ("unknown", "session", "unknown_session"),
+                    ("held", "person", "held"),
+                )
+            ),
+            models.Index(
+                fields=["state", "fingerprint", "finished_at"], condition=Q(state="denied"), name="receipt_denied"
+            ),
         ]
 
     @property

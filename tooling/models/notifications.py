@@ -34,6 +34,7 @@ class Delivery(models.Model):
     id = models.TextField(primary_key=True)
     notice = models.ForeignKey(Notice, models.CASCADE, db_index=False)
     message = JsonText()  # as a webhook gets it
+    topic = models.TextField(default="", db_default="")  # see `core.notifications.topic`; empty for events and tests
     state = models.TextField(default=DeliveryState.PENDING.value)
     attempts = models.PositiveIntegerField(default=0)
     detail = models.TextField(default="")  # of the last attempt
@@ -44,4 +45,5 @@ class Delivery(models.Model):
         indexes = [
             models.Index(fields=["notice", "id"], name="delivery_by_notice"),
             models.Index(fields=["notice", "due_at"], condition=Q(due_at__isnull=False), name="delivery_due"),
+            models.Index(fields=["notice", "topic", "created_at"], condition=Q(topic__gt=""), name="delivery_by_topic"),
         ]

@@ -84,6 +84,9 @@ class Session(models.Model):
             models.Index(fields=["user", "id"], name="session_by_user"),
             models.Index(fields=["person", "id"], condition=~Q(person=""), name="session_by_person"),
             models.Index(fields=["kind", "seen_at"], condition=Q(ended_at=None), name="session_open"),
+            models.Index(
+                fields=["agent", "person", "seen_at", "credential"], condition=Q(ended_at=None), name="session_open_by"
+            ),
         ]
 
     @property

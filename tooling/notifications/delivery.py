@@ -1,6 +1,5 @@
 """Sends the deliveries that are due, and retries with backoff. A receiver may get one twice, under the same id."""
 
-import asyncio
 from collections import defaultdict
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from tooling.models import Delivery, Notice, Person, Receipt
 from tooling.models.notifications import DeliveryState
 from tooling.notifications import outbox, senders, subscriptions
 from tooling.runtime import concurrency, secret_values, task_queue
+from tooling.runtime.quota import Quota
 from tooling.runtime.task_queue import Task
 
 BACK_OFF = (2, 10, 60, 300, 1800, 7200)  # seconds before each further attempt
@@ -28,8 +28,9 @@ LEASE = timedelta(minutes=2)  # after which an attempt is assumed to have died w
 ENQUEUE_LIMIT = 50  # deliveries of one channel at a time
 
 _under_way: set[str] = set()
-# Each channel has its own limit, so a receiver that hangs delays no other channel.
-_concurrent_sends: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(2))
+# Each channel has its own limit, so a receiver that hangs delays no other channel. One topic gets half of it, so a
+# burst delays no other topic. A channel's events and tests, which have no topic, have a further limit of their own.
+_concurrent_sends: defaultdict[tuple[str, bool], Quota] = defaultdict(lambda: Quota(2, topic=1))
 
 
 class _Outcome(NamedTuple):
@@ -48,9 +49,10 @@ def enqueue_due() -> None:
         if spec.kinds:
             subscriptions.collect(name, spec)
         due = Delivery.objects.filter(notice=name, due_at__lte=timezone.now()).order_by("due_at")
-        for id in due.values_list("id", flat=True)[:ENQUEUE_LIMIT]:
-            if id not in _under_way:
-                task_queue.enqueue(Task.SEND_NOTIFICATION, id)
+        for part in (due.exclude(topic=""), due.filter(topic="")) if spec.kinds else (due,):
+            for id in part.values_list("id", flat=True)[:ENQUEUE_LIMIT]:
+                if id not in _under_way:
+                    task_queue.enqueue(Task.SEND_NOTIFICATION, id)
 
 
 def send_test(name: str, person: Person) -> None:
@@ -75,7 +77,8 @@ async def deliver(delivery_id: str) -> None:
         row = Delivery.objects.filter(id=delivery_id)
         delivery = await concurrency.run_db(row.filter(state=DeliveryState.PENDING).first)
         if delivery:
-            async with _concurrent_sends[delivery.notice_id]:
+            owners = {"topic": delivery.topic} if delivery.topic else {}
+            async with _concurrent_sends[delivery.notice_id, bool(owners)].wait_and_hold(owners):
                 if not concurrency.stopping.is_set() and await concurrency.run_db(_claim, delivery):
                     outcome = await _attempt(delivery)
                     await concurrency.run_db(row.update, **outcome._asdict())
@@ -86,7 +89,12 @@ async def deliver(delivery_id: str) -> None:
 def _claim(delivery: Delivery) -> bool:
     """Take the lease on a delivery's next attempt. Return False if it is not due, or another process has it."""
     due = Delivery.objects.filter(id=delivery.id, attempts=delivery.attempts, due_at__lte=timezone.now())
-    return bool(due.update(attempts=F("attempts") + 1, due_at=timezone.now() + LEASE))
+    if not due.update(attempts=F("attempts") + 1, due_at=timezone.now() + LEASE):
+        return False
+    if delivery.topic:  # A digest may have grown since it was read.
+        for message in Delivery.objects.filter(id=delivery.id).values_list("message", flat=True):
+            delivery.message = message
+    return True
 
 
 async def _attempt(delivery: Delivery) -> _Outcome:
@@ -129,6 +137,9 @@ def _is_gone(name: str) -> bool:
 
 
 def _is_settled(message: Json) -> bool:
-    """Return whether the message is about a call that has since been decided or reconciled."""
-    receipt = message["data"].get("receipt")
-    return bool(receipt) and not Receipt.objects.filter(id=receipt, state=message["type"]).exists()
+    """Return whether the message is only about calls that have since been decided or reconciled."""
+    data = message["data"]
+    if not data.get("receipt"):
+        return False
+    about = {"agent": data["agent"], "person": data["person"]} if "digest" in data else {"id": data["receipt"]}
+    return not Receipt.objects.filter(state=message["type"], **about).exists()

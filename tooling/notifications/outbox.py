@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from django.conf import settings
 from django.db import transaction
+from django.db.models import BooleanField, ExpressionWrapper, Q
 from django.utils import timezone
 
 from tooling.config import snapshot_store
@@ -18,6 +19,7 @@ from tooling.core.receipt_states import State
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Delivery, Event, Notice, NoticeCursor, Receipt
 from tooling.models.ledger import Via
+from tooling.notifications import digests
 from tooling.runtime import secret_values
 
 TYPES = {
@@ -29,7 +31,7 @@ TYPES = {
     "check.flipped": "flip",
 }
 COMMIT_WINDOW = timedelta(minutes=2)  # This long after an event, every event with a lower id has committed.
-BATCH = 200
+BATCH = 1000
 LOG_ROWS = 5000
 
 _notable = Event.objects.filter(notable=True).order_by("id")
@@ -40,21 +42,23 @@ def collect(snapshot: ConfigSnapshot, name: str) -> None:
     cursor = NoticeCursor.objects.filter(notice=name).first()
     if cursor and cursor.through is not None and not snapshot.notices[name].kinds:
         _forget_place_in_feed(cursor)
-    if cursor and _step(cursor) == ([], cursor.floor):
+    start = cursor or NoticeCursor(notice_id=name, floor=saved_at_event(name))
+    fresh, floor = _step(start)
+    if cursor and (fresh, floor) == ([], cursor.floor):
         return  # Nothing is new, so take no lock.
+    spec = snapshot.notices[name]
+    # A burst's messages take a while to build, so that happens before the transaction.
+    messages = [message for message in _messages(snapshot, fresh) if notifications.wanted(spec, message)]
     with transaction.atomic():
         if not Notice.objects.select_for_update(no_key=True).filter(name=name).first():
             return
-        cursor = NoticeCursor.objects.filter(notice=name).first() or NoticeCursor(
-            notice_id=name, floor=saved_at_event(name)
-        )
-        fresh, cursor.floor = _step(cursor)
-        cursor.seen = [id for id in (*cursor.seen, *fresh) if id > cursor.floor]
-        cursor.save()
-        spec = snapshot.notices[name]
-        messages = [message for message in _messages(snapshot, fresh) if notifications.wanted(spec, message)]
+        stored = NoticeCursor.objects.filter(notice=name).values_list("floor", "seen").first()
+        if stored != (cursor and (cursor.floor, cursor.seen)):
+            return  # Another process has taken these events.
+        seen = [id for id in (*start.seen, *fresh) if id > floor]
+        NoticeCursor.objects.update_or_create(notice_id=name, defaults={"floor": floor, "seen": seen})
         if messages:
-            enqueue(name, messages, keep_pending=bool(spec.kinds))
+            _store(name, digests.fold(name, messages), keep_pending=bool(spec.kinds))
 
 
 def _forget_place_in_feed(cursor: NoticeCursor) -> None:
@@ -73,10 +77,10 @@ def saved_at_event(name: str) -> int:
 def _step(cursor: NoticeCursor) -> tuple[list[int], int]:
     """Return the ids of the next unseen events, and the cursor's floor once they are done."""
     seen = set(cursor.seen)
-    committed_before = timezone.now() - COMMIT_WINDOW
-    later = list(_notable.filter(id__gt=cursor.floor).values_list("id", "at")[: len(seen) + BATCH])
+    is_old = ExpressionWrapper(Q(at__lt=timezone.now() - COMMIT_WINDOW), BooleanField())
+    later = list(_notable.filter(id__gt=cursor.floor).values_list("id", is_old)[: len(seen) + BATCH])
     unseen = [id for id, _ in later if id not in seen]
-    floor = max((id for id, at in later if at < committed_before), default=cursor.floor)
+    floor = max((id for id, old in later if old), default=cursor.floor)
     return unseen, floor
 
 
@@ -135,7 +139,11 @@ def enqueue(name: str, messages: list[Json], *, keep_pending: bool = False) -> l
 
     `keep_pending` is for a channel that takes kinds of event, whose log can fill between two attempts at a delivery.
     """
-    made = Delivery.objects.bulk_create(Delivery(id=ids.new("dlv"), notice_id=name, message=m) for m in messages)
+    return _store(name, [Delivery(id=ids.new("dlv"), notice_id=name, message=m) for m in messages], keep_pending)
+
+
+def _store(name: str, deliveries: list[Delivery], keep_pending: bool) -> list[Delivery]:
+    made = Delivery.objects.bulk_create(deliveries)
     log = Delivery.objects.filter(notice=name).order_by("-id")
     for first_too_old in log.values_list("id", flat=True)[LOG_ROWS : LOG_ROWS + 1]:
         too_old = log.filter(id__lte=first_too_old)

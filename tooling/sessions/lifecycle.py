@@ -27,7 +27,7 @@ from tooling.models.ledger import Via
 from tooling.models.sessions import EndCause, SessionKind
 from tooling.runtime import concurrency, task_queue, waiters
 from tooling.runtime.cache import Cache
-from tooling.sessions import catalogs
+from tooling.sessions import catalogs, open_limit
 from tooling.telemetry import metrics
 
 FIRST_PROBE_SECONDS = 20
@@ -166,6 +166,7 @@ def _unprobed_checks(snapshot: ConfigSnapshot, agent: str) -> set[str]:
 
 def _open(session: Session, also_store: Callable[[Session], None] | None) -> Session:
     """Decide the new session's catalog, and store both."""
+    open_limit.current.count_or_refuse(session)
     snapshot = snapshot_store.get_fresh()
     if session.delegated is not None:
         offered = (

@@ -102,6 +102,9 @@ _HUMAN = (1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 4 * 3600, 24 * 3600)
 
 calls = Counter("toolcrib_calls_total", "Calls that have ended.", ("agent", "tool", "state"), 2000)
 turned_away = Counter("toolcrib_calls_turned_away_total", "Calls that got a 429 or 503, and no receipt.", ("status",))
+limit_refusals = Counter(
+    "toolcrib_limit_refusals_total", "Refusals for too many held calls or open sessions.", ("agent", "limit"), 400
+)
 cache_requests = Counter("toolcrib_cache_requests_total", "Look-ups in a cache.", ("cache", "result"))
 check_flips = Counter("toolcrib_check_flips_total", "Changes of a check's verdict.", ("check",), 500)
 sign_in_steps = Counter("toolcrib_sign_in_steps_total", "Steps of clients' sign-ins.", ("step", "outcome"))
