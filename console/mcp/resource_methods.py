@@ -54,10 +54,11 @@ async def _relay(request: Request, admit: Callable[[Session], Awaitable[Forwarde
     else:
         forwarded = await admit(session)
         channel, deadline = await forwarding.start(forwarded, listener.caller), time.time() + forwarded.seconds
+    give_up = time.monotonic() + deadline - time.time() + forwarding.MAILBOX_SECONDS
     try:
         with listener.listening(channel, woken.set):
             async with request.exchange.while_connected():
-                while not woken.is_set() and (left := deadline + forwarding.MAILBOX_SECONDS - time.time()) > 0:
+                while not woken.is_set() and (left := give_up - time.monotonic()) > 0:
                     try:
                         await asyncio.wait_for(woken.wait(), min(left, jsonrpc.PING_SECONDS))
                     except TimeoutError:

@@ -42,7 +42,7 @@ def watch(url, key, stop, pipe):
             answer = http.post("/mcp", json=message)
             seconds.append(time.perf_counter() - started)
             failures += '"state":"succeeded"' not in answer.text
-            failures += sum(httpx2.codes.OK != _without_key(http, path) for path in ("/healthz", "/readyz"))
+            failures += sum(_without_key(http, path) != httpx2.codes.OK for path in ("/healthz", "/readyz"))
     pipe.send((seconds, failures))
 
 

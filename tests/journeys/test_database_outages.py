@@ -112,7 +112,7 @@ def test_a_database_that_hangs_gets_503_and_costs_no_other_process_its_lease(ser
     with outage_at_acceptance(server, tmp_path / "log", "bot", "call.running", server.proxy.hang, "failed"):
         server.inside(lambda: models.Process.objects.create(id="other", seen_at=timezone.now() - leases.LEASE))
         back_at = time.monotonic()
-    until(lambda: not server.inside(lambda: models.Process.objects.filter(id="other").exists()))
+    until(lambda: not server.inside(lambda: models.Process.objects.filter(id="other").exists()), 40)
     assert time.monotonic() - back_at >= 5  # which is time enough to renew it
 
 

@@ -144,7 +144,7 @@ def listed(*, ended: bool) -> QuerySet[Credential]:
 
 def revoke(key_id: str, actor: str) -> None:
     """Revoke a credential, and with it the tokens of the sessions that it opened, or of its signed-in client."""
-    with snapshot_store.config_transaction():
+    with snapshot_store.config_transaction(tools=False):
         if not Credential.objects.filter(id=key_id, revoked_at=None).update(revoked_at=timezone.now()):
             raise Conflict("That key is already revoked, or does not exist.")
         events.record("key.revoked", {"key": key_id}, actor=actor, subject=_subject(Credential.objects.get(id=key_id)))

@@ -42,7 +42,7 @@ def admit(claims: Json, role: str | None, groups: list[str]) -> Person:
         with users.adding(role):
             person = known.first() or _add(subject, _name(claims), role, groups)
     if person and (person.role, person.groups) != (role or NO_ROLE, groups):
-        with snapshot_store.config_transaction():
+        with snapshot_store.config_transaction(tools=False):
             _update_from_provider(person := known.get(), role or NO_ROLE, groups)
     if person is None or role is None:
         raise Forbidden("Your account at the identity provider has no role in Toolcrib. Ask an admin for one.")

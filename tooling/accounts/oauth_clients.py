@@ -19,8 +19,8 @@ from tooling.accounts import mcp_address, sign_ins
 from tooling.core import jsontext, limits
 from tooling.core.errors import Busy, RequestError
 from tooling.core.jsontext import Json
-from tooling.models import Installation
 from tooling.models.sign_in import ClientRegistration
+from tooling.runtime import locks
 from tooling.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def register(metadata: Json, address: str) -> Json:
         answer |= {"client_secret": client.client_secret, "client_secret_expires_at": 0}
         client.client_secret = make_password(client.client_secret)  # It is slow, so it comes before the lock.
     with transaction.atomic():
-        Installation.objects.select_for_update().get()  # so that requests which come together are all counted
+        locks.acquire(["client registrations"])  # so that requests which come together are all counted
         _check_rate(address)
         client.save()
         ClientRegistration.objects.create(client_id=client.client_id, address=address)

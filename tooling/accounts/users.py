@@ -21,7 +21,8 @@ from tooling.core.errors import Conflict, Forbidden, NotFound, RequestError
 from tooling.core.people import SELF
 from tooling.core.roles import NAME, ROLES, Right, Role
 from tooling.ledger import events
-from tooling.models import Installation, Person
+from tooling.models import Person
+from tooling.runtime import locks
 
 
 def named(name: str) -> Person:
@@ -71,8 +72,8 @@ def _checked(role: str, groups: Iterable[str]) -> list[str]:
 @contextmanager
 def adding(role: str) -> Iterator[None]:
     """Open the transaction that adds a person. Only an approver is in the snapshot, and so needs a new one."""
-    with snapshot_store.config_transaction() if Right.APPROVE in ROLES[role] else transaction.atomic():
-        Installation.objects.select_for_update().get()  # so that two names that differ only in case cannot both get in
+    with snapshot_store.config_transaction(tools=False) if Right.APPROVE in ROLES[role] else transaction.atomic():
+        locks.acquire(["new users"])  # so that two names that differ only in case cannot both get in
         yield
 
 
@@ -132,7 +133,7 @@ def _end_logins(person: Person) -> None:
 
 
 def _change(person: Person, actor: str, version: str | None, **values: object) -> None:
-    with snapshot_store.config_transaction():
+    with snapshot_store.config_transaction(tools=False):
         _lock(person, version)
         admins = Person.objects.filter(role=Role.ADMIN, is_active=True)
         had_admin = admins.exists()

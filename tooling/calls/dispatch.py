@@ -14,13 +14,14 @@ from tooling.core.authorization import Refusal
 from tooling.core.errors import NoAnswer, Unavailable
 from tooling.core.python_tools import Pending
 from tooling.core.receipt_states import State
+from tooling.core.visibility import OUTAGES
 from tooling.ledger import admission, receipts
 from tooling.models import Receipt
 from tooling.models.ledger import Via
 from tooling.runtime import concurrency, group_commit, leases, secret_values
 from tooling.runtime.quota import Quota
 from tooling.telemetry import spans
-from tooling.upstreams import connections
+from tooling.upstreams import connections, health
 from tooling.upstreams.drivers import Attempt
 
 log = logging.getLogger(__name__)
@@ -88,6 +89,8 @@ async def _claim_queued(attempt: Attempt, owner_process: str) -> bool:
     receipt = attempt.receipt
     refusal = authorization.refusal_to_send(attempt, await authorization.decide(attempt, fresh=True))
     refusal = refusal or authorization.with_doubt(attempt, await concurrency.run_db(_check_other_receipts, attempt))
+    if refusal and refusal.code in OUTAGES and health.awaits_probe(attempt.snapshot, receipt.agent, receipt.tool_key):
+        return False  # As just after a start. The next sweep enqueues it again.
     if refusal:
         refused = await group_commit.commit(
             receipts.transition, receipt, State.REFUSED, data=refusal.data, **refusal.changes

@@ -11,7 +11,8 @@ from tooling.core.errors import NoAnswer
 from tooling.core.receipt_states import State
 from tooling.ledger import answer_tracking, receipts
 from tooling.models import Payload, Process, Receipt, Secret
-from tooling.runtime import leases, task_queue
+from tooling.models.ledger import Via
+from tooling.runtime import clock, concurrency, leases, task_queue
 
 PAST_DEADLINE = timedelta(seconds=20)  # A call that is this far past its deadline has been dropped by its live owner.
 ENQUEUE_AFTER = timedelta(seconds=0.5)  # A call that has been due for this long is enqueued again.
@@ -25,12 +26,28 @@ def recover() -> None:
     """Take back the calls of processes whose lease has lapsed."""
     leases.remove_expired()
     answer_tracking.mark_callers_of_dead_processes()
-    owner_is_dead = ~Q(owner__in=Process.objects.values("id"))
-    is_overdue = Q(state=State.RUNNING, deadline_at__lt=timezone.now() - PAST_DEADLINE)
     owned = Receipt.objects.filter(state__in=_CLAIMABLE, owner__isnull=False)
-    for receipt in owned.filter(owner_is_dead | is_overdue)[:BATCH]:
+    for receipt in owned.exclude(owner__in=Process.objects.values("id"))[:BATCH]:
         with transaction.atomic():
             _take_back(receipt)
+
+
+def recover_dropped() -> None:
+    """Take back this process's own calls that are far past their deadline. A peer's clock is no judge of that."""
+    now = timezone.now()
+    own = Receipt.objects.filter(state=State.RUNNING, owner=concurrency.PROCESS)
+    suspect = own.filter(Q(deadline_at__lt=now - PAST_DEADLINE) | Q(started_at__gt=now))
+    for receipt_id, started_at, deadline_at in suspect.values_list("id", "started_at", "deadline_at"):
+        if started_at and deadline_at and clock.seconds_left(started_at, deadline_at) < -PAST_DEADLINE.total_seconds():
+            with transaction.atomic():
+                for receipt in own.filter(id=receipt_id, deadline_at=deadline_at):
+                    _take_back(receipt)
+
+
+def make_waiting_due() -> None:
+    """Make every retry and poll due now, since after a step back its time could be hours away."""
+    now = timezone.now()
+    Receipt.objects.filter(state__in=_CLAIMABLE, due_at__gt=now).exclude(via=Via.HOOK).update(due_at=now)
 
 
 def _take_back(receipt: Receipt) -> None:

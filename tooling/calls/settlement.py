@@ -17,7 +17,7 @@ from tooling.core.receipt_states import State
 from tooling.ledger import events, receipts
 from tooling.models import Receipt, ValueSource
 from tooling.provenance import sources
-from tooling.runtime import concurrency, encryption, group_commit, task_queue
+from tooling.runtime import clock, concurrency, encryption, group_commit, task_queue
 from tooling.telemetry import spans
 from tooling.upstreams import drivers
 from tooling.upstreams.drivers import Attempt
@@ -96,7 +96,7 @@ def after_failure(receipt: Receipt, error: AttemptError, message: str) -> tuple[
         and error.code == "upstream_error"
         and not (was_answered or receipt.parked)
         and receipt.deadline_at is not None
-        and retry_at < receipt.deadline_at
+        and wait < clock.seconds_left(receipt.started_at or receipt.created_at, receipt.deadline_at)
     )
     if may_retry:
         data = {"attempt": receipt.attempt, "cause": message}

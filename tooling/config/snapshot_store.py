@@ -63,20 +63,23 @@ _cache = SnapshotCache()
 
 
 @contextmanager
-def config_transaction() -> Iterator[None]:
+def config_transaction(*, tools: bool = True) -> Iterator[None]:
     """Open the transaction for any change of permission.
 
     It raises the generation, which locks out other such changes and makes every process reload its snapshot.
+    Pass `tools=False` if no tool's row changes, and they will keep the tools that they have loaded.
     """
     with transaction.atomic():
-        models.Installation.objects.update(generation=F("generation") + 1)
+        models.Installation.objects.update(
+            generation=F("generation") + 1, tools_generation=F("tools_generation") + int(tools)
+        )
         transaction.on_commit(_cache.invalidate)
         yield
 
 
 def generation() -> int:
     """Return the number of the configuration that the database holds."""
-    return int(sql.rows("SELECT generation FROM tooling_installation")[0][0])
+    return int(sql.direct("SELECT generation FROM tooling_installation").fetchall()[0][0])
 
 
 def get_fresh() -> ConfigSnapshot:
@@ -122,11 +125,16 @@ def _entries(model: type[models.ConfigEntry], shape: type[S]) -> dict[str, S]:
 def _load_at(generation: int) -> ConfigSnapshot:
     versions = dict(models.Rule.objects.values_list("name", "version"))
     approvers = models.Person.objects.filter(is_active=True, role__in=[r for r in ROLES if Right.APPROVE in ROLES[r]])
-    verdicts = models.Verdict.objects.exclude(ok=None).values_list("name", "ok", "detail", "flip")
+    verdicts = models.Verdict.objects.filter(ok__isnull=False, is_outdated=False).values_list(
+        "name", "ok", "detail", "flip"
+    )
     changed = InstructionsPin.objects.filter(offered=True, quarantined__isnull=False)
     rejections = dict(changed.values_list("upstream", "rejection"))
+    tools_generation, fault = models.Installation.objects.values_list("tools_generation", "config_fault").get()
+    cached = _cache.snapshot
     return ConfigSnapshot(
         generation,
+        tools_generation=tools_generation,
         upstreams=_entries(models.Upstream, config_schema.UpstreamSpec),
         settings=_entries(models.ToolSetting, config_schema.ToolSpec),
         checks=_entries(models.Check, config_schema.CheckSpec),
@@ -136,7 +144,7 @@ def _load_at(generation: int) -> ConfigSnapshot:
             Rule(n, versions.get(n, 0), spec) for n, spec in _entries(models.Rule, config_schema.RuleSpec).items()
         ),
         notices=_entries(models.Notice, config_schema.NotificationSpec),
-        tools=_tools(),
+        tools=cached.tools if cached.tools_generation == tools_generation else _tools(),
         withdrawn=_withdrawn(),
         offers={name: Offer(**offer) for name, offer in models.Upstream.objects.values_list("name", "offer") if offer},
         quarantined_instructions=frozenset(name for name, rejection in rejections.items() if not rejection),
@@ -148,7 +156,7 @@ def _load_at(generation: int) -> ConfigSnapshot:
             row.name: encryption.decrypt_json(row.value, row.name)
             for row in models.Secret.objects.exclude(name__startswith="oauth.")
         },
-        fault=models.Installation.objects.values_list("config_fault", flat=True).get(),
+        fault=fault,
     )
 
 

@@ -206,6 +206,7 @@ class ConfigSnapshot:
     approvers: Mapping[str, frozenset[str]] = field(default_factory=dict)  # each one's approver groups
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     fault: Json | None = None  # why the file of `serve --config` could not be applied: its path, error and time
+    tools_generation: int = -1  # A snapshot that is loaded at the same one has the same `tools`.
     # Values derived from a snapshot are cached on it or under its serial, so they can never be stale.
     serial: int = field(default_factory=itertools.count().__next__, init=False)  # a key for caches kept elsewhere
     known_available: set[tuple[object, ...]] = field(default_factory=set, init=False, repr=False)  # see `check_live`

@@ -1,10 +1,12 @@
 """Record what an application says has happened: a tool's outcome, a prompt, or a call made during an outage."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
+from tooling.approvals.decisions import HOOK_APPROVAL_LIFE
 from tooling.calls import authorization, result_processing
 from tooling.calls.call import CallingKey
 from tooling.config import snapshot_store
@@ -21,7 +23,7 @@ from tooling.ledger import admission, events, receipts
 from tooling.ledger.admission import AdmissionRequest
 from tooling.models import Conversation, Event, Receipt
 from tooling.models.ledger import Via
-from tooling.runtime import concurrency, group_commit, secret_values
+from tooling.runtime import clock, concurrency, group_commit, secret_values
 from tooling.upstreams.drivers import Attempt
 
 PROMPT_CHARACTERS = 20_000
@@ -149,10 +151,16 @@ def end_overdue() -> None:
     """End the calls whose report has not come in time, and the approvals that no retry has used."""
     now = timezone.now()
     calls = Receipt.objects.filter(via=Via.HOOK)
-    for receipt in calls.filter(state=State.RUNNING, deadline_at__lt=now)[:BATCH]:
-        with transaction.atomic():
-            receipts.transition(receipt, State.UNREPORTED)
+    suspect = calls.filter(Q(deadline_at__lt=now) | Q(started_at__gt=now), state=State.RUNNING)
+    for receipt in suspect.order_by("deadline_at")[:BATCH]:
+        if receipt.deadline_at and clock.seconds_left(receipt.started_at or now, receipt.deadline_at) < 0:
+            with transaction.atomic():
+                receipts.transition(receipt, State.UNREPORTED)
     message = "It was approved, but the agent did not make the call again in time, so it did not run."
-    for receipt in calls.filter(state=State.QUEUED, due_at__lt=now)[:BATCH]:
+    approved = calls.filter(state=State.QUEUED)
+    outlasting = approved.filter(due_at__gt=now + HOOK_APPROVAL_LIFE + timedelta(seconds=clock.SKEW_SECONDS))
+    if outlasting.exists():  # The clock was set back.
+        outlasting.update(due_at=now + HOOK_APPROVAL_LIFE)
+    for receipt in approved.filter(due_at__lt=clock.ago(HOOK_APPROVAL_LIFE) + HOOK_APPROVAL_LIFE)[:BATCH]:
         with transaction.atomic():
             receipts.transition(receipt, State.EXPIRED, error_code="expired", error_message=message)

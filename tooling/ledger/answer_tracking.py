@@ -25,7 +25,7 @@ from tooling.core.errors import Unavailable
 from tooling.core.receipt_states import Effect, State
 from tooling.models import Process, Receipt
 from tooling.models.ledger import UNDELIVERED
-from tooling.runtime import concurrency, group_commit, leases, sql
+from tooling.runtime import clock, concurrency, group_commit, leases, sql
 
 RESEND_WINDOW = timedelta(seconds=limits.RESEND_SECONDS)
 DELIVERED_BATCH_SECONDS = 0.2  # Deliveries are stored in batches, so that they cost a call no commit of its own.
@@ -183,13 +183,19 @@ def find_duplicates(receipt: Receipt) -> list[tuple[str, bool]]:
     values = receipt.fingerprint, concurrency.PROCESS, receipt.resend_scope
     if not sql.direct(f"SELECT id FROM tooling_receipt WHERE {identical}", *values).fetchall():
         return []
+    # Only a heartbeat since this call arrived shows that its process's answers were delivered. One that is dated in the
+    # future came before the clock was set back.
+    now = timezone.now()
+    arrived_at = now - timedelta(seconds=max(clock.since(receipt.created_at), 0))
     return sql.rows(
         f"SELECT id, caller IN (SELECT id FROM tooling_process) AS awaited FROM tooling_receipt r WHERE {identical}"
         f" AND {_STILL_MATCHES}"
-        " AND caller NOT IN (SELECT id FROM tooling_process WHERE seen_at > %s) ORDER BY awaited, id DESC",
+        " AND caller NOT IN (SELECT id FROM tooling_process WHERE seen_at > %s AND seen_at < %s)"
+        " ORDER BY awaited, id DESC",
         *values,
-        timezone.now() - RESEND_WINDOW,
-        receipt.created_at,
+        clock.ago(RESEND_WINDOW),
+        arrived_at,
+        now + timedelta(seconds=clock.SKEW_SECONDS),
     )
 
 
@@ -201,7 +207,7 @@ def find_by_client_call_id(receipt: Receipt) -> str | None:
         receipt.client_call_id,
         receipt.fingerprint,
         receipt.resend_scope,
-        timezone.now() - RESEND_WINDOW,
+        clock.ago(RESEND_WINDOW),
     )
     return found[0][0] if found else None
 
@@ -221,5 +227,5 @@ def mark_callers_of_dead_processes() -> None:
 
 def clear_expired() -> None:
     """Clear the marks that no re-send can match any more."""
-    marked = Receipt.objects.filter(caller__isnull=False, finished_at__lt=timezone.now() - RESEND_WINDOW)
+    marked = Receipt.objects.filter(caller__isnull=False, finished_at__lt=clock.ago(RESEND_WINDOW))
     marked.exclude(state=State.UNKNOWN).update(caller=None)

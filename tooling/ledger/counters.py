@@ -15,7 +15,7 @@ from tooling.core.budgets import Charge
 from tooling.core.config_schema import PERIODS
 from tooling.core.rules import Rule
 from tooling.models import BudgetTotal, BudgetUse, RateUse, Receipt, Session
-from tooling.runtime import locks, sql
+from tooling.runtime import clock, locks, sql
 
 GIVEN_BACK = 0.0  # A use at this time is outside every window, so the next count subtracts it.
 
@@ -66,8 +66,9 @@ def count_rates(rules: Sequence[Rule], receipt: Receipt, session: Session) -> Re
         count, seconds = rule.rate
         number = (sql.rows("SELECT MAX(number) FROM tooling_rateuse WHERE key = %s", key)[0][0] or 0) + 1
         for (at,) in sql.rows("SELECT at FROM tooling_rateuse WHERE key = %s AND number = %s", key, number - count):
-            if at + seconds > now:
-                wait = math.ceil(at + seconds - now)
+            if at > now + clock.SKEW_SECONDS:
+                _date_future_uses_now(RateUse, key)
+            if (wait := min(math.ceil(at + seconds - clock.lagging(seconds)), seconds)) > 0:
                 message = f"The rule {rule.name} allows {rule.spec.rate}. Retry in {wait} seconds."
                 return Refusal("rate_limited", message, rule, {"retry_after": wait})
         uses.append((key, number, count))
@@ -117,13 +118,21 @@ def count_anew(charges: Sequence[Charge], receipt: Receipt) -> tuple[Refusal | N
 
 def _spent(key: str, seconds: int) -> int:
     """Drop the uses that have left the window or were given back, and return the sum of the rest."""
-    stored = sql.direct("SELECT spent FROM tooling_budgettotal WHERE key = %s", key).fetchall()
+    stored = sql.direct("SELECT spent, at FROM tooling_budgettotal WHERE key = %s", key).fetchall()
+    if stored and stored[0][1] > time.time() + clock.SKEW_SECONDS:
+        _date_future_uses_now(BudgetUse, key)
     statement = "DELETE FROM tooling_budgetuse WHERE key = %s AND at <= %s RETURNING amount"
-    dropped = sum(amount for (amount,) in sql.direct(statement, key, time.time() - seconds).fetchall())
+    dropped = sum(amount for (amount,) in sql.direct(statement, key, clock.lagging(seconds) - seconds).fetchall())
     spent = (int(stored[0][0]) if stored else 0) - dropped
     if dropped:
         _store_total(key, spent)
     return int(spent)
+
+
+def _date_future_uses_now(uses: type[RateUse | BudgetUse], key: str) -> None:
+    """Give the present time to uses from before the clock was set back, so that they leave within one window."""
+    now = time.time()
+    uses.objects.filter(key=key, at__gt=now).update(at=now)
 
 
 def _store_total(key: str, spent: int) -> None:
@@ -142,7 +151,7 @@ def give_back(receipt_id: str) -> None:
 def balances(rule: Rule, counter: str | None = None, most: int = 50) -> list[Balance]:
     """Return where a rule's budget stands for those who have used the most of it, or for one counter."""
     limit, seconds = budgets.limit(rule)
-    uses = BudgetUse.objects.filter(at__gt=time.time() - seconds)
+    uses = BudgetUse.objects.filter(at__gt=clock.lagging(seconds) - seconds)
     uses = uses.filter(key=counter) if counter else uses.filter(key__startswith=f"{rule.name}/")
     # As floats, since a sum of integers could pass 64 bits.
     sums = uses.values_list("key").annotate(spent=Sum(Cast("amount", FloatField()))).order_by("-spent")[:most]
@@ -152,7 +161,8 @@ def balances(rule: Rule, counter: str | None = None, most: int = 50) -> list[Bal
 
 def drop_idle() -> None:
     """Delete the counters that nothing has used within the longest window, such as those of ended sessions."""
-    cut_off = time.time() - max(PERIODS.values()) - 3600
+    kept = max(PERIODS.values()) + 3600
+    cut_off = clock.lagging(kept) - kept
     RateUse.objects.filter(pk__in=RateUse.objects.filter(at__lt=cut_off).values("pk")[:2000]).delete()
     for key in BudgetTotal.objects.filter(at__lt=cut_off).values_list("key", flat=True)[:500]:
         with transaction.atomic():

@@ -13,7 +13,7 @@ from tooling.core import hash_chain, jsontext, verification
 from tooling.core.jsontext import Json
 from tooling.core.verification.rows import REVISING, is_transition, revision_of
 from tooling.ledger import raw_rows, receipts, sealing
-from tooling.models import Event, Installation, LargeResult, Receipt, Revision
+from tooling.models import ChainHead, Event, LargeResult, Receipt, Revision
 from tooling.runtime import sql
 
 RECEIPTS = raw_rows.Table(Receipt, *receipts.FACTS, *receipts.OPTIONAL_FACTS, "result")
@@ -62,7 +62,7 @@ def ledger() -> Iterator[Json]:
         yield from _unrecorded("TRUE")
         yield from map(_catalog, _CATALOGS.each(size=10))
         yield from ({"type": "manifest", **row} for row in _MANIFESTS.each())
-        head_mac = Installation.objects.values_list("chain_head", flat=True).get()
+        head_mac = ChainHead.objects.values_list("mac", flat=True).first() or ""
         yield from _faults(sealing.head_faults(newest, head_mac) + sealing.deletions([tail[-1], _last_id_drawn() + 1]))
 
 

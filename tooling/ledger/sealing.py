@@ -13,7 +13,7 @@ from django.utils import timezone
 from tooling.core import hash_chain
 from tooling.core.jsontext import Json
 from tooling.ledger import raw_rows
-from tooling.models import Event, Installation, Seal
+from tooling.models import ChainHead, Event, Seal
 from tooling.runtime import concurrency, encryption, sql
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Head(NamedTuple):
 
     @property
     def mac(self) -> str:
-        """The value that `Installation.chain_head` has while this seal is the newest."""
+        """The value that `ChainHead.mac` has while this seal is the newest."""
         return encryption.mac("chain head", self.hash.encode())
 
 
@@ -138,7 +138,7 @@ def head_faults(newest: Head, recorded_mac: str) -> list[str]:
 
 def lock() -> str:
     """Take the lock for writing seals until this transaction ends, and return the recorded MAC of the chain's head."""
-    return Installation.objects.select_for_update().values_list("chain_head", flat=True).get()
+    return ChainHead.objects.select_for_update().values_list("mac", flat=True).first() or ""
 
 
 def _append(previous: Head, events: list[Json]) -> None:
@@ -165,6 +165,7 @@ def _append(previous: Head, events: list[Json]) -> None:
         signed = {"statement": statement, "signature": hash_chain.sign(key(), "seal", new.hash)}
         sql.insert(Seal, {"number": new.number, "last": new.last, "leaves": b"".join(leaves), **signed})
         concurrency.fault_point("in_seal")
-        sql.update(Installation, {"chain_head": new.mac}, id=1)
+        if not sql.update(ChainHead, {"mac": new.mac}, id=1):  # It was deleted, which this seal records as a fault.
+            ChainHead.objects.create(id=1, mac=new.mac)
     for fault in statement["faults"]:
         log.error("The ledger was tampered with. %s", fault)

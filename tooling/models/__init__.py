@@ -27,7 +27,7 @@ from tooling.models.notifications import Delivery, NoticeCursor
 from tooling.models.provenance import SessionLabel, ValueSource
 from tooling.models.registry import Flip, Manifest, Tool, Verdict
 from tooling.models.rollups import Rollup, RollupMark
-from tooling.models.seals import Seal, SpentKey
+from tooling.models.seals import ChainHead, Seal, SpentKey
 from tooling.models.search import Embedding, Search
 from tooling.models.sessions import Catalog, Connection, Grant, Revision, Session, ToolState
 from tooling.models.sign_in import ClientRegistration, SignIn
@@ -39,6 +39,7 @@ __all__ = [
     "BudgetTotal",
     "BudgetUse",
     "Catalog",
+    "ChainHead",
     "Check",
     "ClientRegistration",
     "ConfigEntry",

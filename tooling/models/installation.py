@@ -12,10 +12,9 @@ class Installation(models.Model):
 
     # Rises with every change of permission; each process watches it to know that its snapshot is stale.
     generation = models.BigIntegerField(default=0)
+    tools_generation = models.BigIntegerField(db_default=0)  # rises with those changes that may touch a tool
     # Encrypted by the secret key, so that rotating the secret key rewrites this column alone.
     data_key = models.BinaryField()
-    # A MAC of the newest seal's hash. Without it, dropping the newest seals would leave a valid chain.
-    chain_head = models.TextField(default="")
     config_version = models.BigIntegerField(db_default=1)  # Unlike `generation`, it rises only when an entry changes.
     config_fault = JsonText(null=True)  # why the file of `serve --config` could not be applied
 
@@ -26,6 +25,7 @@ class Process(models.Model):
     id = models.TextField(primary_key=True)
     started_at = models.DateTimeField(default=timezone.now)
     seen_at = models.DateTimeField(default=timezone.now)
+    is_stopping = models.BooleanField(db_default=False)  # It only finishes its calls, so it cannot be the leader.
 
 
 class Pause(models.Model):

@@ -51,6 +51,7 @@ class Verdict(models.Model):
     last_error = models.TextField(default="")
     failing_since = models.DateTimeField(null=True)
     probed_at = models.DateTimeField(null=True)
+    is_outdated = models.BooleanField(db_default=False)  # It passed too long ago to count, until the next probe.
     due_at = models.DateTimeField(default=timezone.now)
     prober = models.TextField(null=True)  # the process that is probing it
 

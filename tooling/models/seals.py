@@ -27,3 +27,10 @@ class SpentKey(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["session", "key"], name="spent_key_once")]
+
+
+class ChainHead(models.Model):
+    """A single row, which whoever seals or prunes locks."""
+
+    # Of the newest seal's hash. Without it, dropping the newest seals would leave a valid chain.
+    mac = models.TextField()

@@ -55,6 +55,13 @@ def enqueue_due() -> None:
                     task_queue.enqueue(Task.SEND_NOTIFICATION, id)
 
 
+def shorten_waits() -> None:
+    """Bring the pending deliveries forward, since after a step back their times could be hours away."""
+    now = timezone.now()
+    Delivery.objects.filter(due_at__gt=now, attempts=0).update(due_at=now)
+    Delivery.objects.filter(due_at__gt=now + LEASE).update(due_at=now + LEASE)  # An attempt may be under way.
+
+
 def send_test(name: str, person: Person) -> None:
     """Send a test notification to a channel."""
     users.require(person, Right.ADMINISTER)

@@ -10,7 +10,6 @@ from urllib.parse import quote
 from django.conf import settings
 from django.db import transaction
 from django.db.models import BooleanField, ExpressionWrapper, Q
-from django.utils import timezone
 
 from tooling.config import snapshot_store
 from tooling.core import ids, notifications
@@ -20,7 +19,7 @@ from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Delivery, Event, Notice, NoticeCursor, Receipt
 from tooling.models.ledger import Via
 from tooling.notifications import digests
-from tooling.runtime import secret_values
+from tooling.runtime import clock, secret_values
 
 TYPES = {
     "call.held": "held",
@@ -77,7 +76,7 @@ def saved_at_event(name: str) -> int:
 def _step(cursor: NoticeCursor) -> tuple[list[int], int]:
     """Return the ids of the next unseen events, and the cursor's floor once they are done."""
     seen = set(cursor.seen)
-    is_old = ExpressionWrapper(Q(at__lt=timezone.now() - COMMIT_WINDOW), BooleanField())
+    is_old = ExpressionWrapper(Q(at__lt=clock.ago(COMMIT_WINDOW)), BooleanField())
     later = list(_notable.filter(id__gt=cursor.floor).values_list("id", is_old)[: len(seen) + BATCH])
     unseen = [id for id, _ in later if id not in seen]
     floor = max((id for id, old in later if old), default=cursor.floor)

@@ -61,7 +61,7 @@ def pause(kind: str, name: str, actor: str, note: str = "") -> int:
     snapshot = snapshot_store.get_fresh()
     target = _target(snapshot, kind, name)
     note = jsontext.storable(secret_values.redactor(snapshot).text(note.strip()), NOTE_CHARACTERS)
-    with snapshot_store.config_transaction():
+    with snapshot_store.config_transaction(tools=False):
         in_force = models.Pause.objects.filter(kind=kind, target=target).first()
         if in_force is None or note not in ("", in_force.note):
             values = {"by": actor, "note": note, "at": timezone.now()}
@@ -104,7 +104,7 @@ def resume(kind: str, name: str, actor: str, shown: str | None = None) -> None:
     target = "" if kind == PauseKind.WRITES else jsontext.storable(name)
     if not models.Pause.objects.filter(kind=kind, target=target).exists():
         target = _target(snapshot_store.get_fresh(), kind, name)
-    with snapshot_store.config_transaction():
+    with snapshot_store.config_transaction(tools=False):
         in_force = models.Pause.objects.filter(kind=kind, target=target).first()
         if in_force is None:
             raise Conflict("That is not paused.")

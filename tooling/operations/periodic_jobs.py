@@ -17,7 +17,7 @@ from tooling.calls import dispatch, execution, recovery
 from tooling.config import snapshot_store
 from tooling.hooks import mcp_calls, reports
 from tooling.ledger import counters, sealing
-from tooling.operations import metrics_store, retention, rollups
+from tooling.operations import clock_steps, metrics_store, retention, rollups
 from tooling.provenance import sources
 from tooling.runtime import concurrency, db_watchdog, leases, sql, task_queue, waiters
 from tooling.runtime.scheduler import Job, LoopJob, MaintenanceJob
@@ -36,6 +36,7 @@ def jobs() -> list[Job]:
         LoopJob(leases.current.heartbeat_seconds, _heartbeat, at_start=False),
         LoopJob(db_watchdog.TICK_SECONDS, _tick_watchdog, at_start=False),
         LoopJob(SWEEP_SECONDS, _send_sweep, at_start=False),
+        LoopJob(1, clock_steps.StepFollower().poll),
         # Follow what other processes have done.
         LoopJob(_with_peers(0.05), forwarding.exchange_messages),
         LoopJob(_with_peers(0.05), _resume_handed_over_if_expected),
@@ -55,6 +56,8 @@ def jobs() -> list[Job]:
         MaintenanceJob(1, reports.end_overdue),
         MaintenanceJob(1, health.enqueue_due),
         MaintenanceJob(1, notifications.enqueue_due),
+        MaintenanceJob(5, health.mark_outdated, at_start=False),
+        MaintenanceJob(10, recovery.recover_dropped, at_start=False),
         MaintenanceJob(3, sealing.seal, at_start=False),
         MaintenanceJob(3, rollups.update, at_start=False),
         # Clean up.
@@ -67,6 +70,7 @@ def jobs() -> list[Job]:
         MaintenanceJob(60, sources.drop_old, at_start=False),
         MaintenanceJob(60, search_log.settle, at_start=False),
         MaintenanceJob(60, counters.drop_idle, at_start=False),
+        MaintenanceJob(60, health.prune_flips, at_start=False),
         MaintenanceJob(60, sign_ins.prune, at_start=False),
         MaintenanceJob(60, oauth_clients.prune, at_start=False),
         MaintenanceJob(60, metrics_store.forget_idle, at_start=False),

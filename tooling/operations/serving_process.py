@@ -12,7 +12,7 @@ from tooling.builtins import install
 from tooling.calls import execution, recovery
 from tooling.config import snapshot_store
 from tooling.ledger import answer_tracking, sealing
-from tooling.operations import metrics_store, periodic_jobs
+from tooling.operations import clock_steps, metrics_store, periodic_jobs
 from tooling.runtime import concurrency, encryption, leases, scheduler, task_queue, waiters
 from tooling.sessions import embeddings
 from tooling.telemetry import metrics
@@ -59,6 +59,8 @@ def _start() -> None:
     install.install_builtins()
     leases.join()
     recovery.recover()
+    clock_steps.reschedule_at_start()
+    health.mark_outdated()
     health.make_all_due()
     snapshot_store.get_fresh()
 

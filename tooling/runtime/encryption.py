@@ -10,10 +10,11 @@ from typing import Any
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from django.conf import settings
+from django.db import transaction
 
 from tooling.core import jsontext
 from tooling.core.errors import RequestError
-from tooling.models import Installation
+from tooling.models import ChainHead, Installation
 
 
 def _encrypt(cipher: AESGCM, plain: bytes, aad: str) -> bytes:
@@ -48,9 +49,15 @@ def unwrap(stored: bytes | memoryview) -> bytes:
 @functools.cache
 def data_key() -> bytes:
     """Return the data key, creating it on first use. A process calls this at start, so later uses need no database."""
-    new = os.urandom(32)
-    made = {"data_key": wrap(new, settings.SECRET_KEY), "chain_head": _mac(_derive(new, "chain head"), b"")}
-    return unwrap(Installation.objects.get_or_create(pk=1, defaults=made)[0].data_key)
+    installation = Installation.objects.filter(pk=1).first()
+    if installation is None:
+        new = os.urandom(32)
+        with transaction.atomic():
+            made = {"data_key": wrap(new, settings.SECRET_KEY)}
+            installation, is_new = Installation.objects.get_or_create(pk=1, defaults=made)
+            if is_new:
+                ChainHead.objects.create(pk=1, mac=_mac(_derive(new, "chain head"), b""))
+    return unwrap(installation.data_key)
 
 
 def _derive(key: bytes, purpose: str) -> bytes:

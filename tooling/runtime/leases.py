@@ -4,18 +4,29 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 from django.conf import settings
+from django.db.models import Q
 from django.utils import timezone
 
 from tooling.models import Process
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, sql
 from tooling.runtime.db_watchdog import Watchdog, watchdog
 
 LEASE = timedelta(seconds=15)
 SAFETY_MARGIN_SECONDS = 5
 STEADY_SECONDS = 5  # A longer gap between heartbeats means a freeze or an outage.
+LEADER_SILENCE_SECONDS = 2  # After this long with no heartbeat, a peer is passed over as the leader.
+
+
+class _Peer(NamedTuple):
+    """Another process, as of this one's last heartbeat."""
+
+    seen_at: object  # Only its changes matter, since either process's wall clock may have been stepped.
+    changed_at: float  # when this process first read that value, by its monotonic clock
+    is_stopping: bool
 
 
 class Lease:
@@ -33,6 +44,7 @@ class Lease:
         self._lock_file = filelock.FileLock(folder / process_id, thread_local=False)
         self._renewed_at = 0.0
         self._steady_since = 0.0
+        self._peers: dict[str, _Peer] = {}
         self._before_heartbeat: list[Callable[[], None]] = []
 
     def before_heartbeat(self, callback: Callable[[], None]) -> Callable[[], None]:
@@ -64,35 +76,68 @@ class Lease:
         started = self._clock()
         for callback in self._before_heartbeat:
             callback()
-        if not Process.objects.filter(id=self._process_id).update(seen_at=timezone.now()):
+        renewal = {"seen_at": timezone.now(), "is_stopping": concurrency.stopping.is_set()}
+        if not sql.update(Process, renewal, id=self._process_id):
             Process.objects.get_or_create(id=self._process_id)
             self.epoch += 1
-        self.has_peers = Process.objects.count() > 1
+        self._read_peers()
         if self._clock() - self._renewed_at > STEADY_SECONDS:
             self._steady_since = self._clock()
         self._renewed_at = started
         self._watchdog.record_success()
 
+    def _read_peers(self) -> None:
+        rows = sql.direct("SELECT id, seen_at, is_stopping FROM tooling_process WHERE id <> %s", self._process_id)
+        peers = {}
+        for id, seen_at, is_stopping in rows.fetchall():
+            known = self._peers.get(id)
+            is_silent = known and known.seen_at == seen_at
+            peers[id] = known if known and is_silent else _Peer(seen_at, self._clock(), is_stopping)
+        self._peers = peers
+        self.has_peers = bool(peers)
+
+    def is_leader(self) -> bool:
+        """Return whether this process does the work that one can do for all: whether no older one is fit to.
+
+        Two processes may both think so for a moment, so that work must be safe to do twice.
+        """
+        heard_since = self._clock() - LEADER_SILENCE_SECONDS
+        return not any(
+            id < self._process_id and peer.changed_at > heard_since and not peer.is_stopping
+            for id, peer in self._peers.items()
+        )
+
     def is_safe(self) -> bool:
         """Return False after a freeze or an outage, when a peer may be about to take over this process's work."""
         return self._clock() - self._renewed_at < LEASE.total_seconds() - SAFETY_MARGIN_SECONDS
 
-    def remove_expired(self) -> None:
-        """Remove the peers whose lease has expired. A peer in the same home goes sooner, once its lock file is free."""
+    def remove_expired(self) -> bool:
+        """Remove the peers whose lease has expired, and return whether there were any.
+
+        A peer in the same home goes sooner, once its lock file is free.
+        """
+        if not self._renewed_at:
+            return self._remove_expired_by_wall_clock()
+        removed = 0
+        for id, peer in self._peers.items():
+            if _remove_if_unlocked(self._folder / id):
+                removed += sql.execute("DELETE FROM tooling_process WHERE id = %s", id)
+            elif self._renewed_at - peer.changed_at > LEASE.total_seconds() and self._may_expire_peers():
+                removed += sql.execute("DELETE FROM tooling_process WHERE id = %s AND seen_at = %s", id, peer.seen_at)
+        return removed > 0
+
+    def _remove_expired_by_wall_clock(self) -> bool:
+        """Do so in a command, which holds no lease and cannot watch the peers for the length of one."""
         peers = Process.objects.exclude(id=self._process_id)
-        for peer in peers.all():
-            if _remove_if_unlocked(self._folder / peer.id):
-                peers.filter(id=peer.id).delete()
-            elif peer.seen_at < timezone.now() - LEASE and self._may_expire_peers():
-                peers.filter(id=peer.id, seen_at=peer.seen_at).delete()
+        ended = [id for id in peers.values_list("id", flat=True) if _remove_if_unlocked(self._folder / id)]
+        expired = peers.filter(Q(id__in=ended) | Q(seen_at__lt=timezone.now() - LEASE))
+        return expired.exists() and expired.delete()[0] > 0
 
     def _may_expire_peers(self) -> bool:
         """Return whether this process has had the database for long enough to judge the others.
 
         After a database outage every lease looks expired, so the first process back gives the others time to renew.
         """
-        if not self._renewed_at:  # A command, which holds no lease.
-            return True
         now = self._clock()
         return now - self._renewed_at < STEADY_SECONDS and now - self._steady_since > STEADY_SECONDS
 

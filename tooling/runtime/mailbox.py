@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tooling.core.jsontext import Json
 from tooling.models import Letter
-from tooling.runtime import concurrency, encryption, group_commit, leases, sql
+from tooling.runtime import clock, concurrency, encryption, group_commit, leases, sql
 
 Handler = Callable[[Json], object]
 TTL_SECONDS = 60
@@ -25,7 +25,7 @@ FETCH_ROWS = 500
 class _Waiting(NamedTuple):
     """A message that has no subscriber in this process."""
 
-    expires: float
+    expires: float  # by the monotonic clock
     message: Json
 
 
@@ -44,7 +44,7 @@ class Mailbox:
         self._handlers.setdefault(topic, []).append(handler)
         try:
             for expires, message in self._waiting.pop(topic, ()):
-                if expires > time.time():
+                if expires > time.monotonic():
                     handler(message)
             yield
         finally:
@@ -57,11 +57,12 @@ class Mailbox:
         if handlers := self._handlers.get(topic):
             handlers[-1](message)
         else:
-            self._waiting.setdefault(topic, deque(maxlen=MAX_WAITING)).append(_Waiting(time.time() + ttl, message))
+            waiting = self._waiting.setdefault(topic, deque(maxlen=MAX_WAITING))
+            waiting.append(_Waiting(time.monotonic() + ttl, message))
 
     async def exchange(self, *, expecting: bool) -> None:
         """Drop expired messages, and exchange the rest with other processes through the database."""
-        now = time.time()
+        now = time.monotonic()
         for topic in [topic for topic, waiting in self._waiting.items() if waiting[-1].expires < now]:
             del self._waiting[topic]
         if not self._lease.has_peers:
@@ -75,11 +76,12 @@ class Mailbox:
         if idle and 0 < now - self._polled_at < IDLE_POLL_SECONDS:
             return
         self._polled_at = now
-        await self._fetch(now)
+        await self._fetch()
 
-    async def _fetch(self, now: float) -> None:
+    async def _fetch(self) -> None:
         """Deliver the stored messages that have a subscriber here, and delete those that have expired."""
         stored = await concurrency.run_db(sql.rows, "SELECT id, topic, expires FROM tooling_letter ORDER BY id")
+        now = clock.lagging(TTL_SECONDS)
         wanted = [id for id, topic, expires in stored if topic in self._handlers or expires < now]
         if not wanted:
             return
@@ -89,8 +91,9 @@ class Mailbox:
 
 
 def _store(outgoing: dict[str, deque[_Waiting]]) -> None:
+    to_wall_clock = time.time() - time.monotonic()
     Letter.objects.bulk_create(
-        Letter(topic=topic, body=encryption.encrypt_json(message, topic), expires=expires)
+        Letter(topic=topic, body=encryption.encrypt_json(message, topic), expires=expires + to_wall_clock)
         for topic, waiting in outgoing.items()
         for expires, message in waiting
     )

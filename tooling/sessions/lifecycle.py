@@ -25,7 +25,7 @@ from tooling.models import Credential, Event, Receipt, Revision, Session
 from tooling.models.accounts import CredentialKind
 from tooling.models.ledger import Via
 from tooling.models.sessions import EndCause, SessionKind
-from tooling.runtime import concurrency, task_queue, waiters
+from tooling.runtime import clock, concurrency, task_queue, waiters
 from tooling.runtime.cache import Cache
 from tooling.sessions import catalogs, open_limit
 from tooling.telemetry import metrics
@@ -401,6 +401,6 @@ def end_idle() -> None:
     """End the sessions that have been idle for too long and have no open call."""
     busy = Receipt.objects.filter(session=OuterRef("pk"), state__in=receipt_states.OPEN)
     for kind, idle in IDLE.items():
-        stale = Session.objects.filter(~Exists(busy), kind=kind, ended_at=None, seen_at__lt=timezone.now() - idle)
+        stale = Session.objects.filter(~Exists(busy), kind=kind, ended_at=None, seen_at__lt=clock.ago(idle))
         for session in stale[:500]:
             end(session, cause=EndCause.IDLE)

@@ -7,23 +7,28 @@ import time
 from datetime import timedelta
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Count, Q
 from django.utils import timezone
 
 from tooling.config import registry, snapshot_store
-from tooling.core import jsontext
+from tooling.core import jsontext, visibility
 from tooling.core.config_schema import CheckSpec, UpstreamSpec
 from tooling.core.errors import AttemptError, NotFound
 from tooling.core.snapshot import ConfigSnapshot, route_digest, upstream_check
 from tooling.ledger import events
 from tooling.models import Flip, Process, Upstream, Verdict
-from tooling.runtime import concurrency, group_commit, secret_values, task_queue
+from tooling.runtime import clock, concurrency, group_commit, secret_values, task_queue
 from tooling.telemetry import metrics, spans
 from tooling.upstreams import connections, drivers, personal_sync, probes
 
 log = logging.getLogger(__name__)
 RETRY_SECONDS = 30  # the longest wait for an upstream that is down
 READY_SECONDS = 30  # the longest that one upstream's slow start keeps the others' tools from being served
+LATE_SECONDS = 60  # how much later than its interval, grace and time-out allow a probe may end, and its verdict count
+FLIPS_KEPT = 1000  # for each check
+FLIPS_KEPT_FOR = timedelta(days=90)
+PRUNE_ROWS = 900
+OUTDATED = "The last probe is too old to count, or is dated in the future."
 
 _awaited_since: dict[str, float] = {}  # by upstream, for those whose first sync is under way
 _running_probes: dict[str, tuple[bool, asyncio.Task[None]]] = {}
@@ -41,6 +46,25 @@ def enqueue_due() -> None:
     """Enqueue a probe of each check that is due."""
     for check in Verdict.objects.filter(_is_unclaimed(), due_at__lte=timezone.now()).values_list("name", flat=True):
         task_queue.enqueue(task_queue.Task.PROBE, check)
+
+
+def mark_outdated() -> None:
+    """Stop counting each pass that is too old or is dated in the future, and make its check due."""
+    snapshot = snapshot_store.get_fresh()
+    passing = Verdict.objects.filter(ok=True, is_outdated=False)
+    for check, probed_at in passing.values_list("name", "probed_at"):
+        spec = spec_of(snapshot, check)
+        if spec is None or probed_at is None:
+            continue
+        longest = spec.interval + spec.grace + _timeout(spec) + LATE_SECONDS
+        if not -clock.SKEW_SECONDS <= clock.since(probed_at) <= longest:
+            with snapshot_store.config_transaction(tools=False):
+                unchanged = passing.filter(name=check, probed_at=probed_at)
+                unchanged.update(is_outdated=True, last_error=OUTDATED, due_at=timezone.now())
+
+
+def _timeout(spec: CheckSpec | UpstreamSpec) -> float:
+    return spec.timeout if isinstance(spec, CheckSpec) else drivers.for_upstream(spec).list_timeout(spec)
 
 
 def _is_unclaimed() -> Q:
@@ -117,7 +141,7 @@ def release_stale_claims() -> None:
 async def _error(snapshot: ConfigSnapshot, check: str, spec: CheckSpec | UpstreamSpec) -> str:
     """Run the check, and return why it fails, or "" if it passes."""
     prefix, _, name = check.partition(":")
-    timeout = spec.timeout if isinstance(spec, CheckSpec) else drivers.for_upstream(spec).list_timeout(spec)
+    timeout = _timeout(spec)
     try:
         async with asyncio.timeout(timeout):
             if isinstance(spec, CheckSpec):
@@ -166,13 +190,15 @@ def _record(check: str, spec: CheckSpec | UpstreamSpec, error: str, by_hand: boo
         if row is None or spec_of(snapshot_store.get_fresh(), check) != spec:
             return False  # It was edited meanwhile, and is due again.
         failing_since = (row.failing_since or now) if error else None
-        grace_ends = (failing_since or now) + timedelta(seconds=spec.grace)
-        ok = not error or (bool(row.ok) and not by_hand and now < grace_ends)
+        failing_for = clock.since(row.failing_since) if row.failing_since else 0
+        is_grace_over = failing_for < -clock.SKEW_SECONDS or max(failing_for, 0) >= spec.grace
+        has_grace = not (by_hand or row.is_outdated or is_grace_over)
+        ok = not error or (bool(row.ok) and has_grace)
         flipped = row.ok is not None and ok != row.ok
         # A failure's cause is evidence, so a new cause changes the snapshot too.
-        is_new_verdict = ok != row.ok or (not ok and error != row.detail)
+        is_new_verdict = ok != row.ok or row.is_outdated or (not ok and error != row.detail)
         verdicts = Verdict.objects.filter(name=check)
-        with snapshot_store.config_transaction() if is_new_verdict else contextlib.nullcontext():
+        with snapshot_store.config_transaction(tools=False) if is_new_verdict else contextlib.nullcontext():
             verdicts.update(last_error=error or warning, failing_since=failing_since, probed_at=now)
             if warning and not row.last_error.startswith(personal_sync.LIST_KEPT):
                 upstream = check.removeprefix("upstream:")
@@ -180,7 +206,8 @@ def _record(check: str, spec: CheckSpec | UpstreamSpec, error: str, by_hand: boo
                     "upstream.list_kept", {"upstream": upstream, "detail": warning}, subject=f"upstreams.{upstream}"
                 )
             if is_new_verdict:
-                verdicts.update(ok=ok, detail="" if ok else error, since=now if ok != row.ok else row.since)
+                since = now if ok != row.ok else row.since
+                verdicts.update(ok=ok, detail="" if ok else error, since=since, is_outdated=False)
             if flipped:
                 flip = Flip.objects.create(name=check, ok=ok, detail=error, at=now)
                 verdicts.update(flip=flip.pk)
@@ -188,8 +215,8 @@ def _record(check: str, spec: CheckSpec | UpstreamSpec, error: str, by_hand: boo
                 events.record("check.flipped", data, subject=f"checks.{check}")
         if error and (ok or check.startswith("upstream:")):
             # Sooner at first: an upstream that starts beside the gateway is often a moment late.
-            retry = min(max((now - (failing_since or now)).total_seconds(), 1), RETRY_SECONDS)
-            again = grace_ends if ok else now + timedelta(seconds=retry)
+            wait = spec.grace - failing_for if ok else min(max(failing_for, 1), RETRY_SECONDS)
+            again = now + timedelta(seconds=wait)
             verdicts.filter(due_at__gt=again).update(due_at=again)
         return flipped
 
@@ -204,5 +231,27 @@ def ready(snapshot: ConfigSnapshot) -> bool:
     return all(now - since >= READY_SECONDS for since in awaited.values())
 
 
+def awaits_probe(snapshot: ConfigSnapshot, agent: str, tool_key: str) -> bool:
+    """Return whether a check of this tool has no verdict that counts, which its next probe will give it."""
+    tool = snapshot.tools.get(tool_key)
+    if tool is None or agent not in snapshot.agents:
+        return False
+    checks = visibility.checks_of(snapshot, snapshot.agents[agent], tool)
+    if tool.upstream in snapshot.upstreams:
+        checks.append(upstream_check(tool.upstream))
+    return any(check not in snapshot.verdicts for check in checks)
+
+
 def make_all_due() -> None:
     Verdict.objects.update(due_at=timezone.now())
+
+
+def prune_flips() -> None:
+    """Delete old flips, and each check's surplus ones, but none that a verdict points at. Their events stay."""
+    unused = Flip.objects.exclude(id__in=Verdict.objects.exclude(flip=None).values("flip"))
+    doomed = list(unused.filter(at__lt=clock.ago(FLIPS_KEPT_FOR)).values_list("id", flat=True)[:PRUNE_ROWS])
+    for check, _ in Flip.objects.values_list("name").annotate(count=Count("id")).filter(count__gt=FLIPS_KEPT):
+        newest_first = Flip.objects.filter(name=check).order_by("-id").values_list("id", flat=True)
+        doomed += newest_first[FLIPS_KEPT : FLIPS_KEPT + PRUNE_ROWS]
+    for start in range(0, len(doomed), PRUNE_ROWS):
+        Flip.objects.filter(id__in=doomed[start : start + PRUNE_ROWS]).delete()

@@ -8,7 +8,7 @@ from mcp.client.oauth import StoreKey
 
 from tooling.core import jsontext
 from tooling.core.redaction import secret_name
-from tooling.models import Installation, Secret
+from tooling.models import Secret
 from tooling.models.connections import oauth_prefix
 from tooling.runtime import concurrency, encryption, group_commit, secret_values
 
@@ -25,7 +25,8 @@ class TokenStore:
 
     async def compare_and_set(self, key: StoreKey, expected: str | None, value: str | None, ttl: int | None, /) -> bool:
         _register_secrets(key, value)
-        return await group_commit.commit(self._swap, _name(key), expected, value, ttl)
+        name = _name(key)  # The record may not exist yet, so its name is locked, and not its row.
+        return await group_commit.commit_locked([name], lambda: self._swap(name, expected, value, ttl))
 
     def _read(self, name: str) -> str | None:
         row = Secret.objects.filter(name=name).exclude(expires_at__lt=timezone.now()).first()
@@ -33,7 +34,6 @@ class TokenStore:
 
     def _swap(self, name: str, expected: str | None, value: str | None, ttl: int | None) -> bool:
         """Replace or delete a record if it still has the expected value, and return whether it did."""
-        Installation.objects.select_for_update().get()  # The record may not exist yet, so lock this row instead.
         if self._read(name) != expected:
             return False
         Secret.objects.filter(name=name).delete()

@@ -108,6 +108,8 @@ def test_after_an_outage_peers_get_time_to_renew(process_table, tmp_path):
     Process.objects.create(id="prc_b")
     Process.objects.update(seen_at=timezone.now() - timedelta(minutes=1))
     lease.join()
+    clock.now += 60
+    lease.heartbeat()
     for _ in range(leases.STEADY_SECONDS + 1):
         lease.remove_expired()
         clock.now += 1
@@ -116,6 +118,31 @@ def test_after_an_outage_peers_get_time_to_renew(process_table, tmp_path):
     lease.remove_expired()
     lease.heartbeat()
     assert not lease.has_peers
+
+
+@pytest.mark.parametrize("hours", [-1, 1])
+def test_a_peer_with_a_wrong_clock_keeps_its_lease_only_while_it_renews_it(process_table, tmp_path, hours):
+    clock = SimpleNamespace(now=1000)
+    lease = leases.Lease("prc_b", tmp_path, Watchdog(), lambda: clock.now)
+    Process.objects.create(id="prc_a")
+    lease.join()
+
+    def pass_seconds(count, renewing):
+        for _ in range(count):
+            if renewing:
+                Process.objects.filter(id="prc_a").update(seen_at=timezone.now() + timedelta(hours=hours))
+            clock.now += 1
+            lease.heartbeat()
+            lease.remove_expired()
+        return lease.is_leader(), Process.objects.filter(id="prc_a").exists()
+
+    assert pass_seconds(30, renewing=True) == (False, True)
+    assert pass_seconds(leases.LEADER_SILENCE_SECONDS, renewing=False) == (True, True)
+    assert pass_seconds(1, renewing=True) == (False, True)
+    Process.objects.filter(id="prc_a").update(is_stopping=True)
+    assert pass_seconds(1, renewing=True) == (True, True)
+    assert pass_seconds(leases.LEASE.seconds, renewing=False) == (True, True)
+    assert pass_seconds(1, renewing=False) == (True, False)
 
 
 def test_a_message_waits_for_a_subscriber_and_goes_only_to_the_newest(tmp_path):

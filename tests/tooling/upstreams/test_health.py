@@ -1,8 +1,10 @@
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
 from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, lines, until
 from tooling import models, sessions
@@ -209,3 +211,17 @@ def test_a_flip_in_the_middle_of_a_catalogs_computation_leaves_nothing_stale(ser
     for id in (during, after):
         entries = server.get(f"/sessions/{id}/catalog")["entries"]
         assert {entry["tool"]: entry["reason"]["code"] for entry in entries}["py_echo"] == "check_failed"
+
+
+def test_old_and_surplus_flips_are_pruned_but_not_one_that_a_verdict_points_at(server):
+    def prune():
+        long_ago = timezone.now() - health.FLIPS_KEPT_FOR - timedelta(days=1)
+        old = [models.Flip.objects.create(name="quiet", ok=False, detail=str(n), at=long_ago) for n in range(3)]
+        models.Verdict.objects.create(name="quiet", ok=False, flip=old[-1].id)
+        count = health.FLIPS_KEPT + 5
+        models.Flip.objects.bulk_create(models.Flip(name="busy", ok=False, detail=str(n)) for n in range(count))
+        health.prune_flips()
+        details = models.Flip.objects.order_by("id").values_list("detail", flat=True)
+        return [list(details.filter(name=name)) for name in ("quiet", "busy")]
+
+    assert server.inside(prune) == [["2"], [str(n + 5) for n in range(health.FLIPS_KEPT)]]

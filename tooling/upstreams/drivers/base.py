@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from django.utils import timezone
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from tooling.core.config_schema import UpstreamSpec
@@ -16,6 +15,7 @@ from tooling.core.python_tools import Pending
 from tooling.core.snapshot import ConfigSnapshot, Manifest, Offer
 from tooling.models import Receipt
 from tooling.provenance.origins import Trace
+from tooling.runtime import clock
 from tooling.upstreams.client_info import ClientInfo
 from tooling.upstreams.mcp import Route
 
@@ -43,8 +43,8 @@ class Attempt:
 
     @property
     def seconds_left(self) -> float:
-        deadline = self.receipt.deadline_at
-        return max((deadline - timezone.now()).total_seconds(), 0) if deadline else self.manifest.deadline
+        started_at, deadline = self.receipt.started_at, self.receipt.deadline_at
+        return max(clock.seconds_left(started_at, deadline), 0) if started_at and deadline else self.manifest.deadline
 
 
 class ToolListing(NamedTuple):
