@@ -9,6 +9,7 @@ from tooling.core.errors import NotFound, Unauthenticated
 from tooling.core.roles import Right
 from tooling.models import Credential, Person, Receipt, Session
 from tooling.models.accounts import CredentialKind
+from tooling.runtime import large_values
 
 AGENT_KINDS = (CredentialKind.AGENT, CredentialKind.SESSION)
 
@@ -31,6 +32,12 @@ class Principal:
     @property
     def actor(self) -> str:
         return self.person.username if self.kind == CredentialKind.USER else ""
+
+    @property
+    def caller(self) -> str:
+        """Whose turn its large values wait for."""
+        holder = self.credential.person
+        return large_values.caller_of(self.credential.agent, holder.username if holder else None)
 
     @property
     def key(self) -> CallingKey:

@@ -13,6 +13,7 @@ from tooling.core import jsontext
 from tooling.core.errors import Forbidden
 from tooling.core.jsontext import Json
 from tooling.models.accounts import CredentialKind
+from tooling.runtime import large_values
 
 _CREDENTIAL_NAMES: dict[str, str] = {
     CredentialKind.AGENT: "an agent's key",
@@ -56,6 +57,11 @@ def answer(value: Json | bytes, status: int = 200) -> HttpResponse:
     return HttpResponse(
         body, "application/json", status, headers={"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
     )
+
+
+async def answer_with_results(request: ApiRequest, value: Json, status: int = 200) -> HttpResponse:
+    """Like `answer`, for a document that holds tools' results, which may be large."""
+    return answer(await large_values.encode(value, request.auth.caller), status)
 
 
 def problem(status: int, detail: str) -> HttpResponse:

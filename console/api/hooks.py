@@ -19,6 +19,7 @@ from tooling.core.hooks.clients import Client, HookEvent
 from tooling.core.jsontext import Json
 from tooling.hooks import handling
 from tooling.models.accounts import CredentialKind
+from tooling.runtime import large_values
 from tooling.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ async def take_hook(request: HttpRequest, client: str) -> HttpResponse:
         raise NotFound(f"There is no such client. Use one of: {', '.join(_CLIENTS)}.")
     dialect, event = _CLIENTS[client], HookEvent.BEFORE_TOOL
     try:
-        payload = _payload(request.body)
+        payload = await _payload(request.body)
         dialect, event = payloads.dialect(dialect, payload), payloads.event_of(payload)
         return await _answer(request, dialect, payload)
     except Exception as error:
@@ -50,9 +51,9 @@ async def take_hook(request: HttpRequest, client: str) -> HttpResponse:
         return response
 
 
-def _payload(body: bytes) -> Json:
+async def _payload(body: bytes) -> Json:
     try:
-        payload = jsontext.loads(body)
+        payload = await large_values.parse("hooks", body)  # Its caller is not known yet.
     except ValueError as error:
         raise RequestError(f"The body is not JSON within the limits: {error}") from None
     if not isinstance(payload, dict):

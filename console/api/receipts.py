@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from console import filters
 from console.api import schemas
 from console.api.admin import ANY_USER
-from console.api.base import ApiRequest, Bearer, answer, connection_of, problems
+from console.api.base import ApiRequest, Bearer, answer, answer_with_results, connection_of, problems
 from console.auth import AGENT_KINDS
 from console.serializers import event_document, provenance_document, receipt_document
 from tooling import approvals
@@ -74,7 +74,7 @@ async def get_receipt(request: ApiRequest, id: str, query: Query[Waiting]) -> Ht
     await concurrency.run_db(results_access.check_not_withdrawn, receipt)
     if not receipt.is_open and (wait or receipt.is_undelivered):
         await answer_tracking.record_answer(receipt, connection_of(request), is_duplicate=True)
-    return answer(await for_session(receipt))
+    return await answer_with_results(request, await for_session(receipt))
 
 
 @router.post("/{id}/approve", auth=ANY_USER, response=schemas.ReceiptOut, openapi_extra=problems(409))

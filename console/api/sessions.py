@@ -7,7 +7,7 @@ from ninja import Header, Query, Router
 
 from console.api import schemas, session_records
 from console.api.admin import ANY_USER, OPERATOR, READER, Page, page_of, threaded
-from console.api.base import ApiRequest, Bearer, answer, connection_of, problems, trace_context
+from console.api.base import ApiRequest, Bearer, answer, answer_with_results, connection_of, problems, trace_context
 from console.api.receipts import for_session
 from console.api.session_records import SessionDetailOut, SessionFilters, SessionRecordOut
 from console.auth import AGENT_KINDS
@@ -119,7 +119,7 @@ async def call(request: ApiRequest, id: str, body: schemas.CallIn, key: str | No
     document = await for_session(receipt)
     if accepted.is_replay and document["result"]:
         document["result"] = results.mark_replay(accepted, document["result"])
-    response = answer(document, 202 if receipt.is_open else 200)
+    response = await answer_with_results(request, document, 202 if receipt.is_open else 200)
     if accepted.is_replay:
         response["Toolcrib-Replayed"] = "true"
     return response
@@ -138,7 +138,8 @@ async def run_turn(request: ApiRequest, id: str, body: schemas.TurnIn, key: str 
         trace=trace_context(request),
         connection=connection_of(request),
     )
-    return answer({"messages": messages, "receipts": [receipt and await for_session(receipt) for receipt in receipts]})
+    documents = [receipt and await for_session(receipt) for receipt in receipts]
+    return await answer_with_results(request, {"messages": messages, "receipts": documents})
 
 
 @router.get("/{id}/catalog", auth=READER, response=schemas.CatalogOut, openapi_extra=problems())

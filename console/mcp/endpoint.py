@@ -32,7 +32,7 @@ from tooling.core import jsontext
 from tooling.core.errors import AttemptError, Forbidden, RequestError, Unavailable, UpstreamError
 from tooling.core.jsontext import Json
 from tooling.models.sessions import SessionKind
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, large_values
 from tooling.sessions import resources
 from tooling.upstreams import forwarding
 
@@ -165,7 +165,7 @@ async def _without_body(request: Request) -> None:
 async def _post(request: Request) -> None:
     exchange = request.exchange
     try:
-        message = jsontext.loads(await exchange.body())
+        message = await large_values.parse(request.who.caller, await exchange.body())
     except ValueError as error:
         raise RpcError(jsonrpc.PARSE_ERROR, f"The body is not JSON within the limits: {error}", status=400) from None
     _read(request, message)
@@ -180,7 +180,7 @@ async def _post(request: Request) -> None:
         raise RpcError(jsonrpc.METHOD_NOT_FOUND, "There is no such method.", status=404 if request.modern else 200)
     with tracing.serving(request):
         result = await method(request)
-    return await exchange.answer(200, b"" if result is None else request.encode(result))
+    return await exchange.answer(200, b"" if result is None else await request.encode(result))
 
 
 def _read(request: Request, message: Any) -> None:

@@ -11,6 +11,7 @@ from tooling.core import jsontext
 from tooling.core.errors import NotFound
 from tooling.core.jsontext import Json
 from tooling.models import Session
+from tooling.runtime import large_values
 from tooling.upstreams.client_info import LEVELS
 
 META = "io.modelcontextprotocol/"
@@ -94,13 +95,13 @@ class Request:
         self._negotiated = session.client.get("protocolVersion")
         return await sessions.in_use(session)
 
-    def encode(self, result: Json | bytes) -> bytes:
+    async def encode(self, result: Json | bytes) -> bytes:
         """Return the JSON-RPC response that carries this result."""
         if isinstance(result, dict):
             if self.modern:
                 meta = {**mapping(result.get("_meta")), META + "serverInfo": SERVER}
                 result = {"resultType": "complete", **result, "_meta": meta}
-            result = jsontext.encode(result)
+            result = await large_values.encode(result, self.who.caller)
         return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (jsontext.encode(self.id), result)
 
     @property

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import AsyncIterator
@@ -20,8 +21,16 @@ async def running() -> AsyncIterator[None]:
     with tracing.exporting():
         async with serving_process.serving(), event_logs.exporting():
             with celery.worker_thread():
-                gc.freeze()  # What start-up created is never freed, so the garbage collector can skip it.
+                _tune_interpreter()
                 yield
+
+
+def _tune_interpreter() -> None:
+    gc.freeze()  # What start-up created is never freed, so the garbage collector can skip it.
+    # With the defaults, parsing one large result starts several full collections, and each stops every thread.
+    gc.set_threshold(10_000, 5, 100)
+    # A call changes threads dozens of times, and waits this long each time for any thread that is computing.
+    sys.setswitchinterval(0.001)
 
 
 async def serve(receive: Receive, send: Send) -> None:

@@ -16,12 +16,12 @@ def main(turns=20):
     with (
         peers.upstream() as upstream,
         peers.fastmcp(upstream.url) as peer,
-        load_client.toolcrib(upstream.url) as server,
+        load_client.toolcrib(upstream.url, **load_client.TEAM) as server,
     ):
         time.sleep(5)
         print(f"Ready in {server.start_seconds:.1f} s; idle at {load_client.megabytes(server.process.pid):.0f} MB.")
         print("| Measure | Era | Direct | FastMCP | Toolcrib | Toolcrib / FastMCP |\n|---|---|---|---|---|---|")
-        targets = [Target(upstream.url, upstream.pid), Target(peer.url, peer.pid), server.target]
+        targets = [Target(upstream.url, upstream.pid), Target(peer.url, peer.pid), load_client.personal_target(server)]
         for era in (MODERN, HANDSHAKE):
             load_client.in_turns(targets, 1, era, 200, 16)
             busy = load_client.in_turns(targets, turns, era, 320, 16, settle=3.5)

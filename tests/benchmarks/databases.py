@@ -81,7 +81,7 @@ def column(server, calls, postgres=None):
             postgres.process.pid
         ) if postgres else 0
 
-    target = load_client.Target(f"{server.url}/mcp", server.process.pid, "up_store", server.key("bench"))
+    target = load_client.personal_target(server)
     load_client.measure(target, load_client.MODERN, 300, 16, settle=SETTLE)
     cpu = cpu_seconds()
     time.sleep(SETTLE)
@@ -95,9 +95,9 @@ def column(server, calls, postgres=None):
 
 @contextmanager
 def serving(upstream, workers=1, **env):
-    config = {"upstreams": {"up": {"url": upstream.url}}, "agents": {"bench": {"groups": ["up"]}}}
+    config = {"upstreams": {"up": {"url": upstream.url}}} | load_client.TEAM
     with tempfile.TemporaryDirectory() as folder:
-        server = Toolcrib(folder, config | {"rules": {"small": load_client.RULE}}, env=env, cold=True)
+        server = Toolcrib(folder, config, env=env, cold=True)
         try:
             server.start("--workers", workers)
             until(lambda: server.inside(lambda: models.Process.objects.count()) == workers, 60)

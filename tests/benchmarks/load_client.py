@@ -15,10 +15,20 @@ import psutil
 import uvloop
 
 from tests.support.server import Toolcrib
+from tooling.accounts import credentials
 
 META = "io.modelcontextprotocol/"
 MODERN, HANDSHAKE = "2026-07-28", "2025-11-25"
 RULE = {"tools": ["up_store"], "when": "args.amount <= 100", "action": "allow"}
+# What a team turns on besides: a budget for each person, and a label on the tool.
+TEAM = {
+    "agents": {"bench": {"groups": ["up"], "people": ["admin"]}},
+    "rules": {
+        "small": RULE,
+        "spending": {"tools": ["up_store"], "budget": "100000000/day", "amount": "args.amount", "per": "person"},
+    },
+    "tools": {"up_store": {"labels": ["private"]}},
+}
 _numbers = itertools.count()
 
 
@@ -54,6 +64,12 @@ def toolcrib(upstream_url, prepare=None, **sections):
             server.start_seconds = time.monotonic() - started
             server.target = Target(f"{server.url}/mcp", server.process.pid, "up_store", server.key("bench"))
             yield server
+
+
+def personal_target(server):
+    """The server of a `TEAM`, called with a person's own key."""
+    key = server.inside(lambda: credentials.issue("agent", "bench", "benchmark", user="admin"))
+    return Target(f"{server.url}/mcp", server.process.pid, "up_store", key)
 
 
 def _family(pid):

@@ -18,7 +18,7 @@ from tests.support.fakes.mcp_server import http_upstream
 from tests.support.prometheus import Scrape
 from tests.support.raw_mcp_client import RawMcpClient
 from tests.support.server import ending, lines, text, until
-from tooling.ledger import admission
+from tooling.runtime import locks
 
 CALLERS = list(itertools.product(("plain", "held"), ("keyed", "keyless"), ("a", "b")))
 MOST_CALLS, PAUSE = 200, 0.7  # of each caller
@@ -127,9 +127,9 @@ def restart_the_services(cluster, load):
 
 
 def freeze_inside_a_transaction(cluster, session):
-    """The server stops just before it is given the lock that every call under a rate needs."""
+    """The server stops just before it is given the lock that every call under its agent's rate needs."""
     with psycopg.connect(cluster.url) as connection:
-        connection.execute("SELECT pg_advisory_xact_lock(%s)", [admission.RATE_LOCK])
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", [locks.number_of("echoes/clerk")])
         threading.Thread(target=session.call, args=("store_echo", {"text": "late"}), daemon=True).start()
         until(lambda: cluster.rows("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"))
         session.server.process.send_signal(signal.SIGSTOP)

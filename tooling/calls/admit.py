@@ -31,7 +31,7 @@ async def authorize_new_call(resolved: ResolvedCall) -> tuple[AdmissionRequest, 
     session = resolved.session
     secret_values.open_scope(resolved.call.secrets)
     connection = await _find_connection(resolved)  # This comes first, so that the receipt masks the person's secrets.
-    receipt = build_receipt(resolved)
+    receipt = await resolved.call.work(build_receipt, resolved)
     log_context.working_on(receipt, {} if resolved.refusal else resolved.call.arguments)
     if resolved.refusal or resolved.manifest is None:
         return AdmissionRequest(receipt, session, refusal=resolved.refusal), None
@@ -62,7 +62,7 @@ async def authorize_new_call(resolved: ResolvedCall) -> tuple[AdmissionRequest, 
         answer_tracking.start(receipt)
     else:
         await _assign_to_process(attempt)
-    return admission_request(attempt, session, decision), attempt
+    return await resolved.call.work(admission_request, attempt, session, decision), attempt
 
 
 async def decide_with_span(attempt: Attempt) -> Decision:
@@ -75,10 +75,11 @@ async def decide_with_span(attempt: Attempt) -> Decision:
 
 def admission_request(attempt: Attempt, session: Session, decision: Decision) -> AdmissionRequest:
     """Return what to commit for a call that was not refused."""
+    receipt = attempt.receipt
     return AdmissionRequest(
-        attempt.receipt,
+        receipt,
         session,
-        encryption.encrypt_json(attempt.arguments, attempt.receipt.id),
+        None if receipts.is_sent_once(receipt) else encryption.encrypt_json(attempt.arguments, receipt.id),
         rates=decision.rates,
         unknown_blocks=attempt.snapshot.agents[session.agent].on_unknown == "block",
         charges=decision.charges,
@@ -138,6 +139,7 @@ def build_receipt(resolved: ResolvedCall) -> Receipt:
         key_label=call.made_by.label,
         by_session_token=call.made_by.by_session_token,
         arguments=redacted,
+        encoded_arguments=(redacted, jsontext.encode(redacted)) if call.is_large else None,
         client_call_id=call.client_call_id,
         resend_scope=session.resend_scope,
         state=State.REFUSED,

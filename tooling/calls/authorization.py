@@ -6,12 +6,13 @@ from datetime import datetime
 from tooling import sessions
 from tooling.accounts import credentials, people
 from tooling.config import snapshot_store
-from tooling.core import approval_record
+from tooling.core import approval_record, cel_cost, jsontext
 from tooling.core.authorization import CallFacts, Decision, Outcome, Refusal, SessionFacts, authorize
 from tooling.models import Grant, Receipt, Session
 from tooling.models.sessions import SessionKind
 from tooling.provenance import labels, origins
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, large_values
+from tooling.runtime.large_values import Stage
 from tooling.upstreams.drivers import Attempt
 
 # The snapshot and the session are each at most a second old, so a withdrawal still takes effect within 2 s.
@@ -42,15 +43,25 @@ async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
     )
     sent_at = receipt.started_at if was_sent else None  # A sent call is judged as of the time it was sent.
     if _needs_history(attempt):
-        call = await concurrency.run_db(_with_history, attempt, session, call, sent_at)
+        run_db = concurrency.run_db_slow if jsontext.is_large(attempt.arguments) else concurrency.run_db
+        call = await run_db(_with_history, attempt, session, call, sent_at)
     now = sent_at.timestamp() if sent_at else time.time()
-    decision = authorize(attempt.snapshot, call, now)
+    decision = await _authorize(attempt, call, now)
     # Grants are read only when they could change the decision, which spares most calls a query.
     if decision.asks and (grants := await concurrency.run_db(_read_grants, receipt, attempt.manifest.id)):
-        decision = authorize(attempt.snapshot, call._replace(grants=grants), now)
+        decision = await _authorize(attempt, call._replace(grants=grants), now)
     if not decision.refusal:
         attempt.masks = decision.masks
     return decision
+
+
+async def _authorize(attempt: Attempt, call: CallFacts, now: float) -> Decision:
+    """Decide on the event loop if the conditions are quick, and otherwise on a thread."""
+    try:
+        with cel_cost.only_if_quick():
+            return authorize(attempt.snapshot, call, now)
+    except cel_cost.NotQuick:
+        return await large_values.run(Stage.RULES, attempt.caller, authorize, attempt.snapshot, call, now)
 
 
 def _reads_labels(attempt: Attempt) -> bool:

@@ -1,13 +1,19 @@
 """A call as it arrives, and what its caller gets once the receipt is on disk."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from tooling.core import jsontext
 from tooling.core.authorization import Refusal
-from tooling.models import Receipt
+from tooling.models import Receipt, Session
 from tooling.models.ledger import Via
+from tooling.runtime import large_values
 from tooling.upstreams.client_info import ClientInfo
+
+T = TypeVar("T")
 
 
 class CallingKey(NamedTuple):
@@ -32,6 +38,20 @@ class Call:
     client_call_id: str | None = None  # the client application's own id for it, which stays the same in a re-send
     made_by: CallingKey = field(default_factory=CallingKey)
     secrets: frozenset[str] = field(default=frozenset(), repr=False)  # its person's, which its script has been given
+
+    @functools.cached_property
+    def is_large(self) -> bool:
+        return jsontext.is_large(self.arguments)
+
+    async def work(self, function: Callable[..., T], *args: Any) -> T:
+        """Run a function whose cost grows with the arguments, on a thread if they are large."""
+        return await large_values.in_thread(function, *args) if self.is_large else function(*args)
+
+    def admission_turn(self, session: Session) -> AbstractAsyncContextManager[object]:
+        """Return what to hold until the receipt is stored, so that a caller's large calls are admitted one by one."""
+        if not self.is_large:
+            return nullcontext()
+        return large_values.turn(large_values.Stage.ADMISSION, large_values.caller_of(session.agent, session.person))
 
 
 class Accepted(NamedTuple):

@@ -18,7 +18,7 @@ from tooling.core.visibility import OUTAGES
 from tooling.ledger import admission, receipts
 from tooling.models import Receipt
 from tooling.models.ledger import Via
-from tooling.runtime import concurrency, group_commit, leases, secret_values
+from tooling.runtime import concurrency, group_commit, large_values, leases, secret_values
 from tooling.runtime.quota import Quota
 from tooling.telemetry import spans
 from tooling.upstreams import connections, health
@@ -80,7 +80,7 @@ async def _claim_and_run(attempt: Attempt, via: str) -> None:
         claim = _claim_poll if receipt.parked else _claim_queued
         with spans.resumed(receipt, via):
             if await claim(attempt, owner_process):
-                with spans.rerun(attempt.receipt):
+                with spans.rerun(attempt.receipt), large_values.attempting(attempt.caller):
                     await settlement.settle(attempt, await execution.execute(attempt))
 
 

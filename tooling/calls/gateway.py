@@ -6,7 +6,7 @@ A call that is held or queued stops after admission. `dispatch.py` takes it up l
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from django.conf import settings
 
@@ -19,7 +19,7 @@ from tooling.core.errors import Busy, RequestError, Unavailable
 from tooling.core.receipt_states import State
 from tooling.models import Receipt, Session
 from tooling.provenance import labels
-from tooling.runtime import concurrency, group_commit
+from tooling.runtime import concurrency, group_commit, large_values
 from tooling.runtime.quota import TOTAL, Quota
 from tooling.telemetry import metrics, spans
 
@@ -39,34 +39,37 @@ async def _handle(session: Session, call: Call, accepted: asyncio.Future[Accepte
     started = time.perf_counter()
     upstream_seconds = 0.0
 
-    # 1. Resolve: find the tool in the session's catalog, and validate the arguments.
-    resolved = await resolution.resolve(session, call)
-    if resolved.awaited:
-        await _inherit_labels(resolved, resolved.awaited)
-        accepted.set_result(Accepted(resolved.awaited, is_duplicate=True, is_await=True))
-        return
+    with ExitStack() as capacity:
+        async with call.admission_turn(session):
+            # 1. Resolve: find the tool in the session's catalog, and validate the arguments.
+            resolved = await resolution.resolve(session, call)
+            if resolved.awaited:
+                await _inherit_labels(resolved, resolved.awaited)
+                accepted.set_result(Accepted(resolved.awaited, is_duplicate=True, is_await=True))
+                return
 
-    with _reserve_capacity(resolved):
-        while True:
-            # 2. Authorize: decide whether it may run, must wait for a person, or is refused. Nothing is stored yet.
-            request, attempt = await admit.authorize_new_call(resolved)
+            capacity.enter_context(_reserve_capacity(resolved))
+            while True:
+                # 2. Authorize: decide whether it may run, must wait for a person, or is refused. Nothing is stored yet.
+                request, attempt = await admit.authorize_new_call(resolved)
 
-            # 3. Admit: commit its receipt, or find the earlier call that it re-sends.
-            admitted = await admit.commit(request, resolved.call)
-            if isinstance(admitted, Accepted):
-                break
-            resolved.over_budget = admitted.rules  # Admission found a budget used up, so decide the call again.
+                # 3. Admit: commit its receipt, or find the earlier call that it re-sends.
+                admitted = await admit.commit(request, resolved.call)
+                if isinstance(admitted, Accepted):
+                    break
+                resolved.over_budget = admitted.rules  # Admission found a budget used up, so decide the call again.
         if admitted.is_duplicate:
             await _inherit_labels(resolved, admitted.receipt)
         accepted.set_result(admitted)
 
         if attempt and not admitted.is_duplicate and admitted.receipt.state == State.RUNNING:
-            # 4. Execute: check permission one last time, and run the tool through its driver.
-            executed = await execution.execute(attempt)
-            upstream_seconds = executed.seconds
+            with large_values.attempting(attempt.caller):
+                # 4. Execute: check permission one last time, and run the tool through its driver.
+                executed = await execution.execute(attempt)
+                upstream_seconds = executed.seconds
 
-            # 5. Settle: process the result and commit the outcome, which wakes the waiting caller.
-            await settlement.settle(attempt, executed)
+                # 5. Settle: process the result and commit the outcome, which wakes the waiting caller.
+                await settlement.settle(attempt, executed)
 
     metrics.overhead.observe(time.perf_counter() - started - upstream_seconds)
 

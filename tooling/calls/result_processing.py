@@ -1,7 +1,5 @@
 """The stage between a tool's answer and everyone who reads it: the agent, a script and the ledger."""
 
-import asyncio
-
 from tooling.calls import agent_copies, redacted_copies
 from tooling.core import jsontext, limits
 from tooling.core.errors import AttemptError, NoAnswer
@@ -9,23 +7,24 @@ from tooling.core.jsontext import Json
 from tooling.core.python_tools import text_result
 from tooling.ledger import receipts
 from tooling.ledger.receipts import StoredResult
+from tooling.runtime import large_values
 from tooling.upstreams.drivers import Attempt
 
-THREAD_BYTES = 64 * 1024  # A larger result is redacted off the event loop.
 ERROR_CHARACTERS = 1000
 
 
 async def process_result(attempt: Attempt, result: Json) -> StoredResult:
     """Return the copy that the agent gets and the copy that the ledger keeps. Raise NoAnswer past the size limit."""
+    # The result is also searched for whatever was masked in the arguments, or in a script's inner calls.
+    if attempt.masked_values or jsontext.is_large([result, attempt.arguments]):
+        return await large_values.run_on_result(_prepare, attempt, result)
+    return _prepare(attempt, result)
+
+
+def _prepare(attempt: Attempt, result: Json) -> StoredResult:
     encoded = jsontext.encode(result)
     if len(encoded) > limits.RESULT_BYTES:
         raise NoAnswer("The result is past the limit of 16 MiB.", "limit_exceeded")
-    if len(encoded) > THREAD_BYTES or attempt.masked_values:
-        return await asyncio.to_thread(_prepare, attempt, result, encoded)
-    return _prepare(attempt, result, encoded)
-
-
-def _prepare(attempt: Attempt, result: Json, encoded: bytes) -> StoredResult:
     masked = agent_copies.result(attempt, result)
     if masked is not result:
         result, encoded = masked, jsontext.encode(masked)

@@ -17,7 +17,7 @@ from tooling.core.receipt_states import State
 from tooling.ledger import events, receipts
 from tooling.models import Receipt, ValueSource
 from tooling.provenance import sources
-from tooling.runtime import clock, concurrency, encryption, group_commit, task_queue
+from tooling.runtime import clock, concurrency, encryption, group_commit, large_values, task_queue
 from tooling.telemetry import spans
 from tooling.upstreams import drivers
 from tooling.upstreams.drivers import Attempt
@@ -127,10 +127,13 @@ async def _park(attempt: Attempt, pending: Pending, upstream_ms: float) -> None:
     receipt = attempt.receipt
     delay = min(max(pending.after, SHORTEST_POLL_SECONDS), attempt.seconds_left)
     handle = encryption.encrypt_json(pending.handle, receipt.id)
+    payload = None
+    if receipts.is_sent_once(receipt):  # Each poll is authorized by its arguments.
+        payload = {"arguments": encryption.encrypt(await large_values.encode(attempt.arguments), receipt.id)}
 
     def park() -> bool | None:
         """Return whether the call is due at once, or None if it was cancelled as its handle arrived."""
-        changes: Json = {"kind": "call.parked", "parked": True, "upstream_ms": upstream_ms}
+        changes: Json = {"kind": "call.parked", "parked": True, "upstream_ms": upstream_ms, "payload": payload}
         if not receipt.parked and not receipts.transition(receipt, State.RUNNING, **changes):
             return None if Receipt.objects.filter(id=receipt.id, state=State.CANCELLED).exists() else False
         return receipts.release(receipt.id, handle, timezone.now() + timedelta(seconds=delay))

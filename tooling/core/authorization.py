@@ -155,10 +155,12 @@ def _decide_approvals(snapshot: ConfigSnapshot, call: CallFacts, ruling: Ruling)
 
 
 def _denial(rule: Rule, facts: Json | None) -> Refusal:
-    """Word a rule's denial. With the call's `facts`, a command that the rule could not read is named as the cause."""
+    """Word a rule's denial. With the call's `facts`, what the rule could not read is named as the cause."""
     message = f"The rule {rule.name} denies this call. {rule.spec.description}".strip()
     when = rule.spec.when or ""
-    if facts and "shell(" in when and cel.compiled(when).holds(facts) is None:
+    if facts and when and cel.compiled(when).is_too_costly(facts):
+        message = f"The rule {rule.name} denies this call, because its arguments are too large to judge. Send less."
+    elif facts and "shell(" in when and cel.compiled(when).holds(facts) is None:
         message = f"The rule {rule.name} denies this call, because it cannot tell what would run. {_PLAINLY}"
     return Refusal("denied_by_rule", message, rule)
 

@@ -1,11 +1,12 @@
 """Compile and evaluate a rule's `when`: CEL over the call, its tool, its agent, its session and its person."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable
 from typing import Any
 
-from tooling.core import cel_functions
+from tooling.core import cel_cost, cel_functions
 from tooling.core.errors import RequestError
 from tooling.core.jsontext import Json
 
@@ -29,6 +30,7 @@ _SYNTAX_MESSAGES = {
 }
 _NOT_CODE = re.compile(r"""//.*|\b[rR]("[^"]*"|'[^']*')|("{3}|'{3}|"|')(?:\\.|[^\\])*?\2""")
 _BOUND = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)")
+_LOOP_START = re.compile(rf"{_BOUND.pattern}\s*,")
 _STEP = re.compile(r"""\.([A-Za-z_]\w*)\b(?!\s*\()|\["([^"\\]+)"\]|\['([^'\\]+)'\]""")
 _ARGS = re.compile(rf"(?<![\w.])args\b(?:{_STEP.pattern})*")
 _WHOLE_NUMBER = re.compile(r"(?<![\w.])(?<!\d[eE][+-])\d{1,15}(?![\w.])")
@@ -79,8 +81,10 @@ class Condition:
         if _TIME_PART_WITHOUT_ZONE.search(source):
             with_quotes = blank_literals(source, "'")  # A zone is not a blank.
             source = _rewrite(source, _TIME_PART_WITHOUT_ZONE, lambda found: f"{found[1]}(null)", with_quotes)
-            self._program = cel.compile(source)
-        self._in_doubles = cel.compile(_in_doubles(source)) if re.search(r"[-+*/]", code) else None
+        if _LOOP_START.search(code):
+            self._functions[cel_cost.STEP_FUNCTION] = cel_cost.is_past_limit
+        self._program = cel.compile(_metered(source))
+        self._in_doubles = cel.compile(_metered(_in_doubles(source))) if re.search(r"[-+*/]", code) else None
         self._variables = [name for name in (*FIELDS, "now") if name in self._program.variables()]
         self._context = cel.Context
         # The parts of the arguments that it reads; an empty path is all of them.
@@ -119,22 +123,34 @@ class Condition:
         return answer if isinstance(answer, bool) else None
 
     def value(self, facts: Json) -> object:
-        """Return what the expression gives for these facts, or None if it fails to evaluate."""
+        """Return what the expression gives for these facts, or None if it fails to evaluate or costs too much."""
+        try:
+            return self._evaluate(facts)
+        except cel_cost.TooCostly:
+            return None
+
+    def is_too_costly(self, facts: Json) -> bool:
+        """Return whether it fails for these facts because of the cost limit."""
+        try:
+            self._evaluate(facts)
+        except cel_cost.TooCostly:
+            return True
+        return False
+
+    def _evaluate(self, facts: Json) -> object:
         # The cost grows with everything passed in, so pass only what the condition names.
         variables = {name: facts[name] for name in self._variables}
         args = facts["args"]
         variables["args"] = (
             args if () in self.paths else {path[0]: args[path[0]] for path in self.paths if path[0] in args}
         )
-        try:
+        with cel_cost.Meter(variables["args"]), contextlib.suppress(Exception):
             try:
-                answer = self._run(self._program, variables, self._functions)
+                return self._run(self._program, variables, self._functions)
             except TypeError:  # CEL will not multiply 10.5 by 2, but to JSON and to people both are just numbers.
                 functions = cel_functions.for_doubles(self._functions)
-                answer = self._in_doubles and self._run(self._in_doubles, _as_doubles(variables), functions)
-        except Exception:
-            return None
-        return answer
+                return self._in_doubles and self._run(self._in_doubles, _as_doubles(variables), functions)
+        return None
 
     def _run(self, program: Any, variables: Json, functions: dict[str, cel_functions.Function]) -> Any:
         return program.execute(self._context(variables, functions) if functions else variables)
@@ -154,6 +170,11 @@ def _rewrite(source: str, pattern: re.Pattern[str], replace: Callable[[re.Match[
     for found in reversed(list(pattern.finditer(code or blank_literals(source)))):
         source = source[: found.start()] + replace(found) + source[found.end() :]
     return source
+
+
+def _metered(source: str) -> str:
+    """Return the source with the cost limit tested at each step of each loop."""
+    return _rewrite(source, _LOOP_START, lambda found: found[0] + cel_cost.STEP)
 
 
 def _in_doubles(source: str) -> str:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
+from tooling.core import cel_cost, limits
+
 Function = Callable[..., Any]
 Types = tuple[type, ...]
 
@@ -156,9 +158,25 @@ def _checked(name: str, function: Function) -> Function:
     def call(*arguments: Any) -> Any:
         if not _fits(name, arguments):
             raise TypeError(f"{name} does not take these types")
+        _check_cost(name, arguments)
         return function(*arguments)
 
     return call
+
+
+def _check_cost(name: str, arguments: tuple[Any, ...]) -> None:
+    """Raise if one call would build too much or compare too much, since nothing can stop it once it has begun."""
+    match name, arguments:
+        case "lists.range", [count]:
+            cel_cost.check_work(count, cel_cost.MOST_VALUES)
+        case "split", [text, separator, *_]:
+            cel_cost.check_work(text.count(separator), cel_cost.MOST_VALUES)
+        case "replace", [text, old, new, *_]:
+            cel_cost.check_work(text.count(old) * len(new), limits.REQUEST_BYTES)
+        case "join", [items, separator]:
+            cel_cost.check_work(len(items) * len(separator), limits.REQUEST_BYTES)
+        case "distinct" | "sets.contains" | "sets.equivalent" | "sets.intersects", _:
+            cel_cost.check_work(len(arguments[0]) * len(arguments[-1]), cel_cost.MOST_COMPARISONS)
 
 
 def _fits(name: str, arguments: tuple[Any, ...]) -> bool:

@@ -24,7 +24,7 @@ from tooling.ledger import admission, events, receipts
 from tooling.ledger.admission import AdmissionRequest, OverBudget
 from tooling.models import Conversation, Receipt, Session
 from tooling.models.ledger import Via
-from tooling.runtime import concurrency, encryption, group_commit, secret_values
+from tooling.runtime import concurrency, encryption, group_commit
 from tooling.telemetry import spans
 from tooling.upstreams.drivers import Attempt
 
@@ -52,7 +52,7 @@ async def judge(conversation: Conversation, hook: Hook, key: CallingKey) -> Answ
     if hook.additions:
         # The first request does not wait. Until the command knows that a call is held, an outage could let it run.
         seconds = min(limit, REQUEST_SECONDS if hook.additions.receipt else 0)
-    receipt = await _continued(hook, build_receipt(resolved, made))
+    receipt = await _continued(hook, await resolved.call.work(build_receipt, resolved, made))
     while True:
         if receipt is None:
             receipt = await _authorize_and_admit(resolved, made)
@@ -88,7 +88,6 @@ def _seconds_to_wait(snapshot: ConfigSnapshot, session: Session, hook: Hook) -> 
 
 def build_receipt(resolved: ResolvedCall, made: HookCall) -> Receipt:
     """Return the call's unsaved receipt, with a fingerprint that its retry shares."""
-    secret_values.open_scope()
     receipt = admit.build_receipt(resolved)
     if not validation.too_deep(made.arguments):
         receipt.fingerprint = encryption.fingerprint([resolved.tool_key, made.identity])
@@ -113,8 +112,9 @@ async def _continued(hook: Hook, new: Receipt) -> Receipt | None:
 
 async def _authorize_and_admit(resolved: ResolvedCall, made: HookCall) -> Receipt:
     while True:
-        request = await _authorize(resolved, build_receipt(resolved, made))
-        admitted = await group_commit.commit_locked(request.locks, functools.partial(_admit, request))
+        async with resolved.call.admission_turn(resolved.session):
+            request = await _authorize(resolved, await resolved.call.work(build_receipt, resolved, made))
+            admitted = await group_commit.commit_locked(request.locks, functools.partial(_admit, request))
         if isinstance(admitted, Receipt):
             spans.describe(admitted, None)
             return admitted
@@ -133,7 +133,7 @@ async def _authorize(resolved: ResolvedCall, receipt: Receipt) -> AdmissionReque
         return AdmissionRequest(receipt, session, refusal=decision.refusal)
     if decision.outcome == Outcome.ALLOW:
         vars(receipt).update(start_changes(attempt.manifest), state=State.RUNNING)
-    return admit.admission_request(attempt, session, decision)
+    return await resolved.call.work(admit.admission_request, attempt, session, decision)
 
 
 def _admit(request: AdmissionRequest) -> Receipt | OverBudget:

@@ -9,12 +9,13 @@ from tooling.hooks import before_tool, conversations, mcp_calls, reports
 from tooling.hooks.before_tool import Answer
 from tooling.models import Credential
 from tooling.provenance import labels, sources
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, secret_values
 from tooling.telemetry import spans
 
 
 async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) -> tuple[Answer, UpstreamSpec | None]:
     """Act on a hook. Return its answer, and the hooks upstream that applies to its session."""
+    secret_values.open_scope()
     snapshot = await snapshot_store.get_recent()
     upstream = await conversations.hooks_upstream(snapshot, key.agent, key.person.username if key.person else "")
     spec = snapshot.upstreams.get(upstream or "")

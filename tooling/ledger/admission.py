@@ -8,7 +8,7 @@ from typing import NamedTuple
 from django.db import transaction
 from django.utils import timezone
 
-from tooling.core import jsontext, limits, receipt_states
+from tooling.core import limits, receipt_states
 from tooling.core.authorization import Refusal
 from tooling.core.budgets import Charge
 from tooling.core.errors import Conflict
@@ -107,7 +107,7 @@ def _find_by_key(receipt: Receipt) -> Receipt | None:
 def create_refused(receipt: Receipt, refusal: Refusal) -> Receipt:
     """Store the unsaved receipt as refused."""
     arguments = receipt.arguments
-    text = jsontext.dumps(arguments)
+    text = receipts.arguments_text(receipt)
     if len(text) > REFUSED_ARGUMENT_CHARACTERS:
         arguments = {"[start]": text[:REFUSED_ARGUMENT_CHARACTERS]}
     refused = receipts.changed(
@@ -131,7 +131,7 @@ def check_unreconciled(receipt: Receipt, session: Session, blocks_session: bool)
     owner = receipt.agent, session.person
     lineage = (session.id, *session.ancestors) if blocks_session else ()
     values = [part for value in (fingerprint, fingerprint, *lineage) for part in (*owner, value)]
-    found = sql.direct(_find_unknown(len(lineage)), *values).fetchall()
+    found = sql.rows_before_batch(_find_unknown(len(lineage)), *values)
     if not found:
         return None
     [(unknown_id, column)] = found

@@ -181,7 +181,7 @@ def find_duplicates(receipt: Receipt) -> list[tuple[str, bool]]:
     """
     identical = "fingerprint = %s AND caller IS NOT NULL AND caller <> %s AND resend_scope = %s"
     values = receipt.fingerprint, concurrency.PROCESS, receipt.resend_scope
-    if not sql.direct(f"SELECT id FROM tooling_receipt WHERE {identical}", *values).fetchall():
+    if not sql.rows_before_batch(f"SELECT id FROM tooling_receipt WHERE {identical}", *values):
         return []
     # Only a heartbeat since this call arrived shows that its process's answers were delivered. One that is dated in the
     # future came before the clock was set back.

@@ -88,7 +88,7 @@ class BudgetCount:
         for rule, amount in charges:
             key = name_of(rule, receipt, session)
             limit, seconds = budgets.limit(rule)
-            spent = _spent(key, seconds)
+            spent = _spent(key, seconds, limit - (amount or 0))
             self._amounts.append((key, spent, amount or 0))
             if amount and spent + amount > limit:
                 is_redacted = budgets.is_amount_redacted(rule, receipt.arguments)
@@ -102,7 +102,9 @@ class BudgetCount:
     def store(self) -> None:
         """Add the call's amounts to its budgets."""
         for key, spent, amount in self._amounts:
-            sql.insert(BudgetUse, {"key": key, "receipt_id": self._receipt_id, "amount": amount, "at": time.time()})
+            sql.insert_later(
+                BudgetUse, {"key": key, "receipt_id": self._receipt_id, "amount": amount, "at": time.time()}
+            )
             _store_total(key, spent + amount)
 
 
@@ -116,9 +118,14 @@ def count_anew(charges: Sequence[Charge], receipt: Receipt) -> tuple[Refusal | N
     return None, [overrun.rule.over_budget_ask for overrun in count.overruns]
 
 
-def _spent(key: str, seconds: int) -> int:
-    """Drop the uses that have left the window or were given back, and return the sum of the rest."""
+def _spent(key: str, seconds: int, room: int) -> int:
+    """Return the sum of a counter's uses. It is exact if it passes `room`, and otherwise may be too high.
+
+    The uses that have left the window or were given back are dropped when that matters, and else once a minute.
+    """
     stored = sql.direct("SELECT spent, at FROM tooling_budgettotal WHERE key = %s", key).fetchall()
+    if stored and int(stored[0][0]) <= room and stored[0][1] // 60 == time.time() // 60:
+        return int(stored[0][0])
     if stored and stored[0][1] > time.time() + clock.SKEW_SECONDS:
         _date_future_uses_now(BudgetUse, key)
     statement = "DELETE FROM tooling_budgetuse WHERE key = %s AND at <= %s RETURNING amount"

@@ -32,4 +32,4 @@ def record(
         hash_chain.iso_time(at), kind, actor, receipt_id, session_id, subject, bool(actor) or kind in NOTABLE_KINDS
     )
     mac = encryption.mac("event", hash_chain.event_text(content, jsontext.encode(data)))
-    sql.insert(Event, content._asdict() | {"at": at, "data": data, "stamp": mac})
+    sql.insert_later(Event, content._asdict() | {"at": at, "data": data, "stamp": mac})

@@ -13,7 +13,7 @@ from django.utils import timezone
 from tooling.core import ids, jsontext, receipt_states
 from tooling.core.errors import NotFound
 from tooling.core.jsontext import Json
-from tooling.core.receipt_states import State
+from tooling.core.receipt_states import Effect, State
 from tooling.ledger import answer_tracking, counters, events, instrumentation
 from tooling.models import LargeResult, Payload, Receipt
 from tooling.runtime import concurrency, encryption, sql, task_queue, waiters
@@ -40,8 +40,9 @@ class StoredResult(NamedTuple):
     """A result that is ready to store. Preparing it can take a while, so that happens before the transaction."""
 
     unredacted: Json
-    encrypted: bytes
+    encrypted: bytes | None  # None if nothing was redacted, so that one copy serves the agent and the ledger
     redacted: Json
+    redacted_text: jsontext.Encoded
     digest: str
     large: bool
 
@@ -49,12 +50,38 @@ class StoredResult(NamedTuple):
 def prepare_result(receipt: Receipt, unredacted: Json, encoded: bytes, redacted: Json) -> StoredResult:
     """Encrypt the result, given as `encoded` JSON, and digest its redacted copy."""
     large = len(encoded) > INLINE_RESULT_BYTES
-    return StoredResult(unredacted, encryption.encrypt(encoded, receipt.id), redacted, text_digest(redacted), large)
+    if redacted == unredacted:
+        return StoredResult(unredacted, None, unredacted, jsontext.Encoded(encoded.decode()), _digest(encoded), large)
+    text = jsontext.encode(redacted)
+    encrypted = encryption.encrypt(encoded, receipt.id)
+    return StoredResult(unredacted, encrypted, redacted, jsontext.Encoded(text.decode()), _digest(text), large)
 
 
 def text_digest(value: Any) -> str:
     """Digest the JSON text as it is stored, so that a copy read back gives the same digest."""
-    return hashlib.sha256(jsontext.encode(value)).hexdigest()[:32]
+    return _digest(jsontext.encode(value))
+
+
+def _digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:32]
+
+
+def _encoded_arguments(receipt: Receipt) -> bytes | None:
+    """Return the JSON of large arguments, if it is at hand and they have not been replaced since."""
+    known = receipt.encoded_arguments
+    return known[1] if known and known[0] is receipt.arguments else None
+
+
+def arguments_text(receipt: Receipt) -> str:
+    return (_encoded_arguments(receipt) or jsontext.encode(receipt.arguments)).decode()
+
+
+def _facts_digest(receipt: Receipt) -> str:
+    if (arguments := _encoded_arguments(receipt)) is None:
+        return text_digest(facts(receipt))
+    # No fact before the arguments is an object, and a quote inside a string is escaped, so the first match is theirs.
+    others = jsontext.encode(facts(receipt) | {"arguments": None})
+    return _digest(others.replace(b'"arguments":null', b'"arguments":' + arguments, 1))
 
 
 def facts(receipt: Receipt) -> Json:
@@ -89,12 +116,22 @@ def build_receipt(**values: Any) -> Receipt:
     return changed(_BLANK, _state=ModelState(), created_at=timezone.now(), **values)
 
 
+def is_sent_once(receipt: Receipt) -> bool:
+    """Return whether this is a write that was sent as soon as it was admitted, and has not changed since.
+
+    Nothing sends it again, so it has no Payload unless it is parked, or until it has a result to keep.
+    """
+    return (receipt.effect, receipt.state, receipt.step) == (Effect.WRITE, State.RUNNING, 0)
+
+
 def create(receipt: Receipt, arguments: bytes | None, data: Json | None = None) -> Receipt:
     """Insert the receipt and its first event. `arguments` are unredacted and encrypted."""
     values = vars(receipt)
-    sql.insert(Receipt, {name: values[name] for name in _COLUMNS if values[name] is not None})
-    if receipt.is_open:
-        sql.insert(Payload, {"receipt_id": receipt.id, "arguments": arguments})
+    if encoded := _encoded_arguments(receipt):
+        values = values | {"arguments": jsontext.Encoded(encoded.decode())}
+    sql.insert_later(Receipt, {name: values[name] for name in _COLUMNS if values[name] is not None})
+    if receipt.is_open and not is_sent_once(receipt):
+        sql.insert_later(Payload, {"receipt_id": receipt.id, "arguments": arguments})
     _record_event(None, receipt, f"call.{receipt.state}", "", data)
     return receipt
 
@@ -120,15 +157,21 @@ def transition(
         changes |= {"finished_at": now, "owner": None, "due_at": None}
     if stored:
         changes |= {"result": None if stored.large else stored.redacted, "result_digest": stored.digest}
-    if not sql.update(Receipt, changes, id=receipt.id, step=receipt.step):
+    columns = changes | {"result": stored.redacted_text} if stored and not stored.large else changes
+    if not sql.update(Receipt, columns, id=receipt.id, step=receipt.step):
         return None
 
-    if stored:
-        _store_result(receipt.id, stored, now)
-    elif ends:
+    if stored and stored.large:
+        sql.insert(LargeResult, {"receipt_id": receipt.id, "result": stored.redacted_text})
+    if stored and stored.encrypted:
+        expires_at = now + UNREDACTED_RESULT_LIFE
+        _store_payload(
+            receipt, {"arguments": None, "handle": None, "result": stored.encrypted, "expires_at": expires_at}
+        )
+    elif ends and not (is_sent_once(receipt) and receipt.owner == concurrency.PROCESS):  # Release 1 stored one.
         sql.execute("DELETE FROM tooling_payload WHERE receipt_id = %s", receipt.id)
     elif payload:
-        sql.update(Payload, payload, receipt_id=receipt.id)
+        _store_payload(receipt, payload)
     if state == State.FAILED or (state in receipt_states.NOT_RUN and not receipt.in_doubt):
         counters.give_back(receipt.id)
     changes |= answer_tracking.after_transition(receipt, state)
@@ -146,16 +189,13 @@ def transition_idempotently(receipt: Receipt, state: State, mark: str, **changes
     return transition(receipt, state, **changes) or Receipt.objects.filter(**already_done).first()
 
 
-def _store_result(receipt_id: str, stored: StoredResult, now: datetime) -> None:
-    if stored.large:
-        sql.insert(LargeResult, {"receipt_id": receipt_id, "result": stored.redacted})
-    expires_at = now + UNREDACTED_RESULT_LIFE
-    payload = {"arguments": None, "handle": None, "result": stored.encrypted, "expires_at": expires_at}
-    sql.update(Payload, payload, receipt_id=receipt_id)
+def _store_payload(receipt: Receipt, parts: dict[str, Any]) -> None:
+    if not sql.update(Payload, parts, receipt_id=receipt.id):
+        sql.insert(Payload, {"receipt_id": receipt.id, **parts})
 
 
 def _record_event(before: Receipt | None, receipt: Receipt, kind: str, actor: str, data: Json | None) -> None:
-    stated = {"state": receipt.state, "digest": text_digest(facts(receipt)), **(data or {})}
+    stated = {"state": receipt.state, "digest": _facts_digest(receipt), **(data or {})}
     if receipt.error_code:
         stated["error"] = receipt.error_code
     if before and before.rule != receipt.rule:  # The event feed gives each event the rule of its time.

@@ -84,6 +84,8 @@ class Receipt(models.Model):
 
     # The unredacted result, on the copy that was settled in this process.
     answer: Json | None = None
+    # Large arguments and their JSON, on the copy that was admitted here, so that the writer need not encode them.
+    encoded_arguments: tuple[Json, bytes] | None = None
 
     class Meta:
         constraints = [
@@ -184,7 +186,7 @@ class LargeResult(models.Model):
 
 
 class Payload(models.Model):
-    """A call's encrypted, unredacted data: its arguments while it is open, then its result for a day."""
+    """A call's encrypted, unredacted data: its arguments while it may yet be sent, then its result for a day."""
 
     receipt = models.OneToOneField(Receipt, models.CASCADE, primary_key=True)
     arguments = models.BinaryField(null=True)

@@ -14,7 +14,7 @@ from django import db
 from django.db import transaction
 
 from tooling.core.errors import Unavailable
-from tooling.runtime import concurrency, locks
+from tooling.runtime import concurrency, locks, sql
 from tooling.runtime.db_watchdog import Watchdog, watchdog
 from tooling.telemetry import metrics
 
@@ -115,7 +115,9 @@ class GroupCommitWriter:
         try:
             with transaction.atomic():
                 locks.acquire({name for write in batch for name in write.locks})
-                results = [write.run() for write in batch]
+                with sql.batching_inserts():
+                    returned = [write.run() for write in batch]
+                results = returned
         except db.Error:
             if results is not None:  # Every write ran, so it was the COMMIT that failed, or only its acknowledgement.
                 self.unconfirmed = True

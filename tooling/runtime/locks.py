@@ -13,7 +13,7 @@ from tooling.runtime import sql
 def acquire(names: Collection[str]) -> None:
     """Lock these names until the transaction ends, in one order so that none deadlocks. SQLite needs no lock."""
     if names and connection.vendor != "sqlite":
-        numbers = sorted(map(_number, names))
+        numbers = sorted(map(number_of, names))
         sql.direct("SELECT pg_advisory_xact_lock(n) FROM unnest(%s::bigint[]) AS n", numbers).fetchall()
 
 
@@ -29,13 +29,14 @@ def try_exclusive(name: str) -> Iterator[bool]:
         finally:
             lock.release()
         return
-    is_held = sql.rows("SELECT pg_try_advisory_lock(%s)", _number(name))[0][0]
+    is_held = sql.rows("SELECT pg_try_advisory_lock(%s)", number_of(name))[0][0]
     try:
         yield is_held
     finally:
         if is_held:
-            sql.rows("SELECT pg_advisory_unlock(%s)", _number(name))
+            sql.rows("SELECT pg_advisory_unlock(%s)", number_of(name))
 
 
-def _number(name: str) -> int:
+def number_of(name: str) -> int:
+    """Return the key of a name's advisory lock in PostgreSQL."""
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)

@@ -39,7 +39,8 @@ _SECRET_NAME_PARTS = (
     r"pass pwd secret credential cookie auth token key bearer jwt otp cv dsn mnemonic connection phrase \u00"
 )
 _JSON_START = re.compile(r'\s*[\[{]\s*["\[\]{\dtfn-]')
-_flat = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
+_FLAT = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str, separators=(",", ":"))
+_flat = _FLAT.encode
 
 
 def secret_name(key: str) -> bool:
@@ -283,7 +284,7 @@ def _present(forms: Sequence[str], value: Any) -> Sequence[str]:
     if not forms:
         return forms
     try:
-        whole = _flat(value)
+        whole = jsontext.write(_FLAT, value)
     except (ValueError, TypeError, RecursionError):
         return forms
     if "\\" not in whole:

@@ -15,7 +15,7 @@ from tooling.core.python_tools import Pending
 from tooling.core.snapshot import ConfigSnapshot, Manifest, Offer
 from tooling.models import Receipt
 from tooling.provenance.origins import Trace
-from tooling.runtime import clock
+from tooling.runtime import clock, large_values
 from tooling.upstreams.client_info import ClientInfo
 from tooling.upstreams.mcp import Route
 
@@ -40,6 +40,10 @@ class Attempt:
     trace: Trace | None = None  # where its values came from, if its tool has targets
     over_budget: frozenset[str] = frozenset()  # the rules whose budgets it is known to pass
     masks: frozenset[str] = frozenset()  # the kinds of value that its rules mask, as last authorized
+
+    @property
+    def caller(self) -> str:
+        return large_values.caller_of(self.receipt.agent, self.receipt.person)
 
     @property
     def seconds_left(self) -> float:

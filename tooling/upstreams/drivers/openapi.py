@@ -14,7 +14,7 @@ from multidict import CIMultiDict
 from opentelemetry.trace import Span
 from yarl import URL
 
-from tooling.core import limits
+from tooling.core import jsontext, limits
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.errors import AttemptError, NoAnswer, NotSent, SignInNeeded
 from tooling.core.jsontext import Json
@@ -22,6 +22,7 @@ from tooling.core.openapi import requests, results, servers
 from tooling.core.openapi.document import Unreadable, Unsupported
 from tooling.core.retry_after import retry_after_seconds
 from tooling.core.snapshot import Offer
+from tooling.runtime import large_values
 from tooling.runtime.http_client import RedirectRefused
 from tooling.telemetry import spans
 from tooling.upstreams import connections
@@ -33,7 +34,6 @@ from tooling.upstreams.mcp.sender import Sender, read_body, status_error
 
 LIST_SECONDS = 60
 ERROR_BODY_SECONDS = 2.0
-THREAD_BYTES = 64 * 1024  # A larger response is parsed off the event loop.
 
 
 class _LastRead(NamedTuple):
@@ -118,8 +118,8 @@ class OpenApiDriver(Driver):
             context = RequestContext(route, None, min(CONNECT_SECONDS, timeout * 0.8), guard)
             response = await _within(timeout, guard, self._exchange(attempt, context))
         uri = f"openapi://{quote(receipt.upstream)}/{quote(attempt.manifest.binding['tool'])}"
-        if len(response.body) > THREAD_BYTES:
-            return await asyncio.to_thread(results.tool_result, response, uri)
+        if len(response.body) > jsontext.LARGE_BYTES:
+            return await large_values.run_on_result(results.tool_result, response, uri)
         return results.tool_result(response, uri)
 
     async def _exchange(self, attempt: Attempt, context: RequestContext) -> results.HttpResponse:

@@ -7,9 +7,9 @@ from contextlib import suppress
 import aiohttp
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 
-from tooling.core import jsontext
 from tooling.core.errors import AttemptError, NoAnswer
 from tooling.core.jsontext import Json
+from tooling.runtime import large_values
 from tooling.upstreams.mcp import framing
 from tooling.upstreams.mcp.context import RequestContext
 from tooling.upstreams.mcp.http import SESSION_HEADER, Endpoint, is_event_stream, read_message
@@ -22,7 +22,8 @@ async def post(
     endpoint: Endpoint, context: RequestContext, message: Json, headers: dict[str, str]
 ) -> aiohttp.ClientResponse:
     """Post one JSON-RPC message, and return the response unread."""
-    return await endpoint.send(context, "POST", _CONTENT | _session(endpoint) | headers, jsontext.encode(message))
+    body = await large_values.encode(message)
+    return await endpoint.send(context, "POST", _CONTENT | _session(endpoint) | headers, body)
 
 
 async def call(
@@ -62,7 +63,8 @@ async def _follow(
         with suppress(aiohttp.ClientError, OSError):
             async for event in framing.events(response.content.iter_any()):
                 seen.update(event)
-                if (message := framing.message_in(event)) is None:
+                message = await framing.off_loop_if_large(event[b"data"], framing.message_in, event)
+                if message is None:
                     continue
                 if "method" in message:
                     on_message(message)

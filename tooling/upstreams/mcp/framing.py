@@ -2,8 +2,8 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, TypeVar
 
 from mcp.shared._per_request_error import PerRequestError
 from mcp_types import PARSE_ERROR
@@ -11,7 +11,9 @@ from mcp_types import PARSE_ERROR
 from tooling.core import jsontext, limits
 from tooling.core.errors import AttemptError, NoAnswer, UpstreamError
 from tooling.core.jsontext import Json
+from tooling.runtime import large_values
 
+T = TypeVar("T")
 TOO_LARGE = f"The upstream's answer is larger than the limit of {limits.RESULT_BYTES // limits.MIB} MiB."
 UNREADABLE = "The upstream's answer could not be read."
 LOST = "The connection to the upstream was lost before it answered."
@@ -42,6 +44,10 @@ class Lines:
         self._buffer = bytearray()
         self._skipping = False
 
+    @property
+    def waiting_bytes(self) -> int:
+        return len(self._buffer)
+
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         """Add a chunk, and yield the lines that it completes."""
         parts = chunk.split(b"\n")
@@ -64,6 +70,8 @@ async def events(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[bytes, byte
     data = bytearray()
     fields: dict[bytes, bytes] = {}
     async for chunk in _with_line_feeds(chunks):
+        if lines.waiting_bytes > jsontext.LARGE_BYTES:
+            await large_values.wait_to_download()
         for line in lines.feed(chunk):
             name, _, value = line.removeprefix(BOM_UTF8).partition(b":")
             if isinstance(line, OversizedFragment):
@@ -96,6 +104,11 @@ def message_in(event: dict[bytes, bytes]) -> Json | None:
         return None
     message = parse(event[b"data"])
     return None if message == _parse_error(None, UNREADABLE) else message
+
+
+async def off_loop_if_large(data: bytes, function: Callable[..., T], *args: Any) -> T:
+    """Run a function that parses these bytes."""
+    return await large_values.run_on_result(function, *args) if len(data) > jsontext.LARGE_BYTES else function(*args)
 
 
 def as_integer(value: Any) -> Any:

@@ -133,4 +133,5 @@ def is_event_stream(response: aiohttp.ClientResponse) -> bool:
 
 async def read_message(response: aiohttp.ClientResponse) -> Json:
     """Read a response's body as one JSON-RPC message, within the size limit."""
-    return framing.parse(await read_body(response, limits.RESULT_BYTES))
+    body = await read_body(response, limits.RESULT_BYTES)
+    return await framing.off_loop_if_large(body, framing.parse, body)

@@ -116,7 +116,7 @@ class _Events(httpx2.AsyncByteStream):
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for event in framing.events(self._response.content.iter_any()):
-            if message := framing.message_in(event):
+            if message := await framing.off_loop_if_large(event[b"data"], framing.message_in, event):
                 self._endpoint.deliver(message)
                 event |= {b"event": b"message", b"data": _encode_for_sdk(message)}
             elif event.get(b"event") != b"endpoint":

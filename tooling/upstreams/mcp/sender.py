@@ -13,9 +13,10 @@ from mcp.client.oauth import Challenge
 from multidict import CIMultiDict
 from yarl import URL
 
-from tooling.core import limits
+from tooling.core import jsontext, limits
 from tooling.core.errors import AttemptError, NoAnswer, NotSent, UpstreamError
 from tooling.core.jsontext import Json
+from tooling.runtime import large_values
 from tooling.runtime.http_client import LinkLocal, RedirectRefused, guarded_session, guards
 from tooling.runtime.proxies import Proxies, ProxyUnusable
 from tooling.upstreams.mcp import framing, retry_after
@@ -170,6 +171,8 @@ async def read_body(response: aiohttp.ClientResponse, limit: int) -> bytes:
     try:
         while chunk := await response.content.readany():
             body += chunk
+            if len(body) > jsontext.LARGE_BYTES:
+                await large_values.wait_to_download()
             if len(body) > limit:
                 raise NoAnswer(
                     f"The upstream's answer is larger than the limit of {limit // limits.MIB} MiB.", "limit_exceeded"

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, cast
 
 import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 from mcp_types import JSONRPCRequest, jsonrpc_message_adapter
@@ -26,11 +27,39 @@ GRACE_SECONDS = 1.0
 UNREAD_BYTES = 8 * limits.REQUEST_BYTES
 
 
+class Incoming:
+    """The SDK's read stream: each line that the process wrote, parsed when its turn comes."""
+
+    def __init__(self, lines: MemoryObjectReceiveStream[bytes]) -> None:
+        self._lines = lines
+
+    async def __aiter__(self) -> AsyncIterator[SessionMessage]:
+        async for line in self._lines:
+            if message := await framing.off_loop_if_large(line, _message_in, line):
+                yield message
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._lines.close()
+
+
+def _message_in(line: bytes) -> SessionMessage | None:
+    with suppress(ValueError):
+        return SessionMessage(jsonrpc_message_adapter.validate_python(framing.parse(line)))
+    return None
+
+
 class Child(asyncio.SubprocessProtocol):
     """Puts what the process writes on `incoming`, and is itself the stream that writes to the process."""
 
     def __init__(self, on_stderr: Callable[[bytes], None]) -> None:
-        self._arrived, self.incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
+        self._arrived, lines = anyio.create_memory_object_stream[bytes](math.inf)
+        self.incoming = Incoming(lines)
         self._on_stderr = on_stderr
         self._lines = framing.Lines()
         self._exited = asyncio.Event()
@@ -45,8 +74,8 @@ class Child(asyncio.SubprocessProtocol):
             self._on_stderr(data)
             return
         for line in self._lines.feed(data):
-            with suppress(ValueError, anyio.ClosedResourceError, anyio.BrokenResourceError):
-                self._arrived.send_nowait(SessionMessage(jsonrpc_message_adapter.validate_python(framing.parse(line))))
+            with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+                self._arrived.send_nowait(line)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd == 1:

@@ -1,0 +1,89 @@
+"""Large arguments and results, and costly conditions, which take another way through the gateway than small ones."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.db import transaction
+
+from tests.support.fakes.mcp_server import http_upstream
+from tests.support.raw_mcp_client import RawMcpClient
+from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, stdio_upstream, text
+from tooling import models
+from tooling.ledger import events
+from tooling.runtime import sql
+
+pytestmark = pytest.mark.long
+ROWS = [{"id": number, "name": f'"arguments":null é {number}'} for number in range(12_000)]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    nested = "has(args.value.to) && args.value.to.exists(a, args.value.to.exists(b, a == b + 0.5))"
+    with http_upstream() as remote:
+        config = {
+            "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream(), "web": {"url": remote}},
+            "agents": {name: {"groups": ["py", "pipe", "web"]} for name in ("bot", "judged")},
+            "rules": {"all": {"action": "allow"}, "pairs": {"agents": ["judged"], "when": nested, "action": "deny"}},
+        }
+        with Toolcrib(folder, config) as server:
+            yield server
+    assert "Traceback" not in server.log
+
+
+def test_large_values_are_redacted_in_the_ledger_whole_for_the_agent_and_verify(server):
+    session = server.session("bot")
+    values = [{"rows": ROWS, "n": n} | ({"password": "hunter-two"} if n % 2 else {}) for n in range(6)]
+    with ThreadPoolExecutor(6) as threads:
+        receipts = list(threads.map(lambda value: session.call("py_echo", {"value": value}), values))
+    for value, receipt in zip(values, receipts, strict=True):
+        assert receipt["state"] == "succeeded"
+        assert session.outcome(receipt)["result"] == receipt["result"]
+        assert ("hunter-two" in str(receipt["result"])) == ("password" in value)
+        stored = server.receipt(receipt["id"])
+        assert stored["arguments"]["value"]["rows"] == ROWS
+        assert "hunter-two" not in str(stored)
+        assert ROWS[-1]["name"][-7:] in str(stored["result"])
+    server.run("ledger", "verify")
+
+
+@pytest.mark.parametrize("upstream", ["pipe", "web"])
+def test_more_large_results_at_once_than_have_a_turn_all_arrive(server, upstream):
+    client = RawMcpClient(server, "bot", "handshake")
+    texts = [str(number) * 400_000 for number in range(8)]
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(lambda words: text(client.call(f"{upstream}_echo", text=words)), texts)) == texts
+
+
+def test_a_costly_condition_denies_with_its_cause_and_a_long_one_is_still_judged(server):
+    session = server.session("judged")
+    refused = session.call("py_echo", {"value": {"to": list(range(20_000))}})
+    assert ending(refused) == ("refused", "denied_by_rule")
+    assert "too large to judge" in refused["error"]["message"]
+    assert session.call("py_echo", {"value": {"to": list(range(250))}})["state"] == "succeeded"
+
+
+def test_postponed_rows_keep_their_order_and_are_seen_by_queries_and_undone_by_savepoints(server):
+    def record():
+        def kinds():
+            return list(
+                models.Event.objects.filter(kind__startswith="test.").order_by("id").values_list("kind", flat=True)
+            )
+
+        with transaction.atomic():
+            with sql.batching_inserts():
+                events.record("test.first")
+                with transaction.atomic():
+                    events.record("test.undone")
+                    inside = kinds()
+                    transaction.set_rollback(True)
+                events.record("test.second")
+                counted = sql.direct("SELECT COUNT(*) FROM tooling_event WHERE kind = 'test.second'").fetchall()[0][0]
+                for number in range(40):
+                    events.record(f"test.{number}")
+            found = inside, counted, kinds()
+            transaction.set_rollback(True)
+        return found
+
+    last = [f"test.{number}" for number in range(40)]
+    assert server.inside(record) == [["test.first", "test.undone"], 1, ["test.first", "test.second", *last]]
