@@ -13,7 +13,6 @@ from tests.support.server import PYTHON_TOOLS, Toolcrib, free_port, stdio_upstre
 from tests.support.services import Postgres, Redis
 from tooling import models
 from tooling.operations import metrics_store
-from tooling.sessions import lifecycle
 from tooling.telemetry import metrics
 
 
@@ -93,7 +92,7 @@ def test_a_flip_drifts_sessions_until_they_refresh(server):
         groups={"office": {"tools": ["py_whoami"], "checks": ["vpn"]}},
         agents={"clerk": {"groups": ["office"]}, "bot": None, "asker": None},
     )
-    server.inside(lambda: [lifecycle.end(session) for session in models.Session.objects.all()])
+    server.inside(lambda: [sessions.end(session) for session in models.Session.objects.all()])
     sessions, before = [server.session("clerk") for _ in range(3)], Scrape(server)
     assert [s.value for name in ("check_passing", "check_flips_total") for s in before.series(name, check="vpn")] == [
         1,

@@ -2,13 +2,14 @@
 
 from tooling.approvals.decisions import always_allow, approve, deny, revoke_grant
 from tooling.approvals.eligibility import choices, ending, waits_for
-from tooling.approvals.resolution import cancel, reconcile, refuse_held_without_key
+from tooling.approvals.resolution import cancel, cancel_waiting, reconcile, refuse_held_without_key
 from tooling.ledger.receipts import find
 
 __all__ = [
     "always_allow",
     "approve",
     "cancel",
+    "cancel_waiting",
     "choices",
     "deny",
     "ending",

@@ -1,5 +1,6 @@
 """End a call that gets no decision: cancel it, refuse it for want of a key, or reconcile its unknown outcome."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from django.db import transaction
@@ -12,14 +13,14 @@ from tooling.calls import execution
 from tooling.core import receipt_states
 from tooling.core.approval_record import Reconciliation
 from tooling.core.authorization import KEY_HAS_ENDED
-from tooling.core.errors import Conflict, Forbidden, RequestError
+from tooling.core.errors import Conflict, Forbidden, NotFound, RequestError
 from tooling.core.receipt_states import State
 from tooling.core.roles import Right
 from tooling.ledger import receipts
 from tooling.models import Credential, Person, Receipt, Session
 from tooling.models.ledger import Via
 from tooling.models.sessions import SessionKind
-from tooling.runtime import concurrency
+from tooling.runtime import batches, concurrency
 from tooling.upstreams import drivers
 
 
@@ -44,9 +45,35 @@ def cancel(receipt_id: str, actor: str = "", why: str = "Its caller cancelled th
         why = locking.clean_note(why[: locking.NOTE_CHARACTERS])
         if receipt.in_doubt:
             why += " An earlier attempt may have run."
-        return locking.transition(
-            receipt, State.CANCELLED, actor=actor, data={"note": why}, error_code="cancelled", error_message=why
-        )
+        cancelled = _mark_cancelled(receipt, actor, why)
+        assert cancelled, "the row is locked"
+        return cancelled
+
+
+def cancel_waiting(receipt_ids: Iterable[str], actor: str, why: str) -> int:
+    """Cancel these held and queued calls in batches, and return how many were cancelled."""
+    note = locking.clean_note(why[: locking.NOTE_CHARACTERS])
+
+    def cancel_one(receipt_id: str) -> bool:
+        for receipt in Receipt.objects.raw("SELECT * FROM tooling_receipt WHERE id = %s", [receipt_id]):
+            # A call that has never started has nothing to stop, and no inner calls.
+            if (
+                receipt.state in receipt_states.WAITING
+                and not receipt.attempt
+                and _mark_cancelled(receipt, actor, note)
+            ):
+                return True
+        with suppress(Conflict, NotFound):
+            return bool(cancel(receipt_id, actor, why))
+        return False
+
+    return batches.run(sorted(receipt_ids), cancel_one)
+
+
+def _mark_cancelled(receipt: Receipt, actor: str, note: str) -> Receipt | None:
+    return receipts.transition(
+        receipt, State.CANCELLED, actor=actor, data={"note": note}, error_code="cancelled", error_message=note
+    )
 
 
 def refuse_held_without_key(actor: str = "") -> int:
@@ -59,17 +86,16 @@ def refuse_held_without_key(actor: str = "") -> int:
     members = {member for session_id, ancestors in lineages.items() for member in (session_id, *ancestors)}
     ended = set(Session.objects.filter(key_has_ended, id__in=members).values_list("id", flat=True))
     affected = [session_id for session_id, ancestors in lineages.items() if ended & {session_id, *ancestors}]
-    refused = 0
     ended_keys = Credential.objects.filter(Q(revoked_at__isnull=False) | Q(expires_at__lte=timezone.now()))
     by_ended_key = Q(session__kind=SessionKind.CONVERSATION, key_id__in=ended_keys.values("id"))
-    for receipt_id in held.filter(Q(session__in=affected) | by_ended_key).order_by("id").values_list("id", flat=True):
-        with locking.locked(receipt_id) as receipt:
-            if receipt.state == State.HELD:
-                locking.transition(
-                    receipt, State.REFUSED, actor=actor, error_code="not_granted", error_message=KEY_HAS_ENDED
-                )
-                refused += 1
-    return refused
+
+    def refuse(receipt_id: str) -> Receipt | None:
+        receipt = held.select_for_update(no_key=True).filter(id=receipt_id).first()
+        return receipt and locking.transition(
+            receipt, State.REFUSED, actor=actor, error_code="not_granted", error_message=KEY_HAS_ENDED
+        )
+
+    return batches.run(sorted(held.filter(Q(session__in=affected) | by_ended_key).values_list("id", flat=True)), refuse)
 
 
 def reconcile(receipt_id: str, person: Person, applied: bool, note: str) -> Receipt:

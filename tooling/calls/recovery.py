@@ -1,6 +1,7 @@
 """Recover from dead processes and lost tasks, and expire what has had its time. Processes may run these at once."""
 
 from datetime import timedelta
+from functools import partial
 
 from django.db import transaction
 from django.db.models import Q
@@ -12,7 +13,7 @@ from tooling.core.receipt_states import State
 from tooling.ledger import answer_tracking, receipts
 from tooling.models import Payload, Process, Receipt, Secret
 from tooling.models.ledger import Via
-from tooling.runtime import clock, concurrency, leases, task_queue
+from tooling.runtime import batches, clock, concurrency, leases, task_queue
 
 PAST_DEADLINE = timedelta(seconds=20)  # A call that is this far past its deadline has been dropped by its live owner.
 ENQUEUE_AFTER = timedelta(seconds=0.5)  # A call that has been due for this long is enqueued again.
@@ -27,9 +28,7 @@ def recover() -> None:
     leases.remove_expired()
     answer_tracking.mark_callers_of_dead_processes()
     owned = Receipt.objects.filter(state__in=_CLAIMABLE, owner__isnull=False)
-    for receipt in owned.exclude(owner__in=Process.objects.values("id"))[:BATCH]:
-        with transaction.atomic():
-            _take_back(receipt)
+    batches.run(owned.exclude(owner__in=Process.objects.values("id"))[:BATCH], _take_back)
 
 
 def recover_dropped() -> None:
@@ -78,9 +77,8 @@ def cancelled_among(receipt_ids: list[str]) -> list[str]:
 def expire_held() -> None:
     """End the held calls that nobody decided in time."""
     message = "Nobody decided in time, so it did not run."
-    for receipt in Receipt.objects.filter(state=State.HELD, due_at__lte=timezone.now())[:BATCH]:
-        with transaction.atomic():
-            receipts.transition(receipt, State.EXPIRED, error_code="expired", error_message=message)
+    expire = partial(receipts.transition, state=State.EXPIRED, error_code="expired", error_message=message)
+    batches.run(Receipt.objects.filter(state=State.HELD, due_at__lte=timezone.now())[:BATCH], expire)
 
 
 def drop_expired_data() -> None:

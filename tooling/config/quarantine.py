@@ -12,9 +12,10 @@ from tooling.config import instruction_pins, registry, snapshot_store
 from tooling.core import jsontext
 from tooling.core.errors import Conflict, RequestError
 from tooling.core.jsontext import Json
+from tooling.core.snapshot import ConfigSnapshot, route_digest
 from tooling.ledger import events
 from tooling.models.config import InstructionsPin
-from tooling.runtime import secret_values
+from tooling.runtime import secret_values, sql
 
 Pinned = models.Tool | InstructionsPin
 NOTE_CHARACTERS = 500
@@ -82,19 +83,53 @@ def _record(verb: str, row: Pinned, actor: str, **more: str) -> None:
 def accept(upstream: str, shown: Iterable[str], actor: str, *, key: str | None = None) -> int:
     """Accept the changes with these review digests, and count them. If one is out of date, accept none.
 
-    With `key`, a digest must be that tool's.
+    With `key`, a digest must be that tool's. The slow work comes before the transaction, which only writes.
     """
+    digests = set(shown)
+    snapshot = snapshot_store.get_fresh()
+    prepared = _prepare(snapshot, upstream, digests, key)
     with snapshot_store.config_transaction():
-        rows = _reviewed(_changes(upstream, key), shown)
-        for row in rows:
+        if snapshot_store.generation() != snapshot.generation + 1:  # Another change came between.
+            snapshot = snapshot_store.load()
+            prepared = _prepare(snapshot, upstream, digests, key)
+        for row, manifest_id in prepared:
             _record("accepted", row, actor)
             if isinstance(row, InstructionsPin):
                 instruction_pins.accept(row)
             else:
-                row.accepted, row.quarantined, row.rejection = row.quarantined, None, None
-                row.save()
-        registry.rebuild(snapshot_store.load(), upstream)
-    return len(rows)
+                _accept_tool(row, manifest_id)
+        registry.drop_unused_verdicts(snapshot)
+    return len(prepared)
+
+
+def _prepare(snapshot: ConfigSnapshot, upstream: str, shown: set[str], key: str | None) -> list[tuple[Pinned, str]]:
+    """Return the reviewed changes, each tool's with the id of its new manifest.
+
+    The manifests are stored here, in batches. One that no tool names has no effect, so a crash does no harm.
+    """
+    rows = _reviewed(_changes(upstream, key), shown)
+    spec = snapshot.upstreams[upstream]
+    route = route_digest(spec)
+    manifests = {
+        row.key: registry.manifest_of(snapshot, row.full_name, upstream, row.quarantined, spec, route)
+        for row in rows
+        if isinstance(row, models.Tool)
+    }
+    registry.store(manifests.items())
+    return [(row, manifests[row.key].id if isinstance(row, models.Tool) else "") for row in rows]
+
+
+def _accept_tool(row: models.Tool, manifest_id: str) -> None:
+    check = row.quarantined.get("check", "")
+    sql.execute(
+        "UPDATE tooling_tool SET accepted = quarantined, quarantined = NULL, rejection = NULL, manifest_id = %s,"
+        ' check_name = %s WHERE "key" = %s',
+        manifest_id,
+        check,
+        row.key,
+    )
+    if check:
+        models.Verdict.objects.get_or_create(name=check)
 
 
 def server_changes(upstream: str) -> list[ServerChange]:

@@ -27,7 +27,7 @@ from tooling.core.snapshot import (
 from tooling.core.tool_secrets import ListingRedactor
 from tooling.ledger import events
 from tooling.models.connections import PersonalConnection, oauth_records
-from tooling.runtime import secret_values
+from tooling.runtime import batches, secret_values
 
 _TIMINGS = {"interval", "grace", "timeout"}
 
@@ -218,7 +218,7 @@ def apply_config_change(before: ConfigSnapshot, after: ConfigSnapshot) -> None:
         if check != was:
             # A change of timings alone keeps the verdict, or its tools would be refused until the next probe.
             _probe_soon(name, reset=not was or was.model_dump(exclude=_TIMINGS) != check.model_dump(exclude=_TIMINGS))
-    _drop_unused_verdicts(after)
+    drop_unused_verdicts(after)
     _drop_personal_connections(before, after)
 
 
@@ -238,7 +238,7 @@ def _probe_soon(check: str, *, reset: bool) -> None:
     models.Verdict.objects.update_or_create(name=check, defaults={"due_at": timezone.now(), **cleared})
 
 
-def _drop_unused_verdicts(snapshot: ConfigSnapshot) -> None:
+def drop_unused_verdicts(snapshot: ConfigSnapshot) -> None:
     """Delete the verdicts of checks that nothing uses."""
     used = {*snapshot.checks, *(upstream_check(name) for name, spec in snapshot.upstreams.items() if spec.enabled)}
     used |= set(models.Tool.objects.filter(offered=True).values_list("check_name", flat=True).distinct())
@@ -274,7 +274,7 @@ def rebuild(snapshot: ConfigSnapshot, upstream: str) -> None:
             models.Tool.objects.filter(key=row.key).update(**values)
         if values["check_name"] and row.offered:
             models.Verdict.objects.get_or_create(name=values["check_name"])
-    _drop_unused_verdicts(snapshot)
+    drop_unused_verdicts(snapshot)
 
 
 def manifest_of(
@@ -306,14 +306,16 @@ def store(manifests: Iterable[tuple[str, Manifest]]) -> None:
     """Store the manifests that are new, each with its tool's key. Stored ones are never changed or deleted."""
     by_id = {manifest.id: (key, manifest) for key, manifest in manifests}
     known = models.Manifest.objects.only("id").in_bulk(by_id)
-    models.Manifest.objects.bulk_create(
+    new = [
         models.Manifest(
             id=id, tool_key=key, definition=m.definition, effect=m.effect, deadline=m.deadline, binding=m.binding,
             fault=m.find_fault(),
         )
         for id, (key, m) in by_id.items()
         if id not in known
-    )  # fmt: skip
+    ]  # fmt: skip
+    parts = (new[start : start + 100] for start in range(0, len(new), 100))
+    batches.run(parts, lambda part: models.Manifest.objects.bulk_create(part, ignore_conflicts=True))
 
 
 def builtin_module(group: str) -> str:

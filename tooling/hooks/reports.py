@@ -2,7 +2,6 @@
 
 from datetime import UTC, datetime, timedelta
 
-from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
@@ -23,7 +22,7 @@ from tooling.ledger import admission, events, receipts
 from tooling.ledger.admission import AdmissionRequest
 from tooling.models import Conversation, Event, Receipt
 from tooling.models.ledger import Via
-from tooling.runtime import clock, concurrency, group_commit, secret_values
+from tooling.runtime import batches, clock, concurrency, group_commit, secret_values
 from tooling.upstreams.drivers import Attempt
 
 PROMPT_CHARACTERS = 20_000
@@ -152,15 +151,18 @@ def end_overdue() -> None:
     now = timezone.now()
     calls = Receipt.objects.filter(via=Via.HOOK)
     suspect = calls.filter(Q(deadline_at__lt=now) | Q(started_at__gt=now), state=State.RUNNING)
-    for receipt in suspect.order_by("deadline_at")[:BATCH]:
-        if receipt.deadline_at and clock.seconds_left(receipt.started_at or now, receipt.deadline_at) < 0:
-            with transaction.atomic():
-                receipts.transition(receipt, State.UNREPORTED)
+    overdue = [
+        receipt
+        for receipt in suspect.order_by("deadline_at")[:BATCH]
+        if receipt.deadline_at and clock.seconds_left(receipt.started_at or now, receipt.deadline_at) < 0
+    ]
+    batches.run(overdue, lambda receipt: receipts.transition(receipt, State.UNREPORTED))
     message = "It was approved, but the agent did not make the call again in time, so it did not run."
     approved = calls.filter(state=State.QUEUED)
     outlasting = approved.filter(due_at__gt=now + HOOK_APPROVAL_LIFE + timedelta(seconds=clock.SKEW_SECONDS))
     if outlasting.exists():  # The clock was set back.
         outlasting.update(due_at=now + HOOK_APPROVAL_LIFE)
-    for receipt in approved.filter(due_at__lt=clock.ago(HOOK_APPROVAL_LIFE) + HOOK_APPROVAL_LIFE)[:BATCH]:
-        with transaction.atomic():
-            receipts.transition(receipt, State.EXPIRED, error_code="expired", error_message=message)
+    batches.run(
+        approved.filter(due_at__lt=clock.ago(HOOK_APPROVAL_LIFE) + HOOK_APPROVAL_LIFE)[:BATCH],
+        lambda receipt: receipts.transition(receipt, State.EXPIRED, error_code="expired", error_message=message),
+    )

@@ -1,8 +1,5 @@
 """Stop calls: pause an agent, a person, a tool, an upstream or all writes, or end a session."""
 
-import contextlib
-
-from django.db import transaction
 from django.utils import timezone
 
 from tooling import approvals, models, sessions
@@ -17,7 +14,7 @@ from tooling.models.sessions import EndCause
 from tooling.runtime import secret_values
 
 KINDS = tuple(kind.value for kind in PauseKind)
-BATCH = 50  # cancellations in one commit: few syncs of the disk, and no long wait for other writers
+LISTED_SESSIONS = 500  # the most ids to put in one query
 NOTE_CHARACTERS = 500
 
 
@@ -68,7 +65,9 @@ def pause(kind: str, name: str, actor: str, note: str = "") -> int:
             models.Pause.objects.update_or_create(kind=kind, target=target, defaults=values)
             data = {"kind": kind, "target": target, "note": note}
             events.record("pause.set", data, actor=actor, subject=_subject(kind, target))
-    return _cancel(_waiting_calls(snapshot, kind, target), actor, f"A pause cancelled this call. {note}")
+    # The pause is already in force, so a call that a crash leaves waiting is refused if anyone approves it.
+    waiting = _waiting_calls(snapshot, kind, target)
+    return approvals.cancel_waiting(waiting, actor, f"A pause cancelled this call. {note}")
 
 
 def _waiting_calls(snapshot: ConfigSnapshot, kind: str, target: str) -> list[str]:
@@ -82,18 +81,6 @@ def _waiting_calls(snapshot: ConfigSnapshot, kind: str, target: str) -> list[str
         for receipt_id, agent, key, effect in waiting
         if key in snapshot.tools and visibility.paused(kind, target, agent, snapshot.tools[key], effect)
     ]
-
-
-def _cancel(receipt_ids: list[str], actor: str, why: str) -> int:
-    cancelled = 0
-    in_order = sorted(receipt_ids)
-    for start in range(0, len(in_order), BATCH):
-        with transaction.atomic():
-            for receipt_id in in_order[start : start + BATCH]:
-                with contextlib.suppress(Conflict):
-                    approvals.cancel(receipt_id, actor, why)
-                    cancelled += 1
-    return cancelled
 
 
 def resume(kind: str, name: str, actor: str, shown: str | None = None) -> None:
@@ -125,6 +112,9 @@ def _subject(kind: str, target: str) -> str:
 
 def end_session(session: Session, actor: str) -> None:
     """End a session and its children, and cancel their waiting calls. With no `actor`, its own agent ends it."""
-    ended = sessions.end(session, actor, EndCause.OPERATOR if actor else EndCause.AGENT)
-    waiting = Receipt.objects.filter(session__in=ended, state__in=receipt_states.WAITING)
-    _cancel(list(waiting.values_list("id", flat=True)), actor, "This call's session was ended.")
+    ended = set(sessions.end(session, actor, EndCause.OPERATOR if actor else EndCause.AGENT))
+    calls = Receipt.objects.filter(state__in=receipt_states.WAITING)
+    if len(ended) <= LISTED_SESSIONS:
+        calls = calls.filter(session__in=ended)
+    waiting = [receipt_id for receipt_id, session_id in calls.values_list("id", "session") if session_id in ended]
+    approvals.cancel_waiting(waiting, actor, "This call's session was ended.")

@@ -1,19 +1,17 @@
-"""Open, refresh, activate and end sessions. A session gets a new revision only by activation or refresh."""
+"""Open, refresh and activate sessions. A session gets a new revision only by activation or refresh."""
 
 import asyncio
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 
 from django.db import IntegrityError, transaction
-from django.db.models import Exists, OuterRef
 from django.utils import timezone
 
 from tooling.accounts import credentials, people
 from tooling.config import snapshot_store
-from tooling.core import ids, jsontext, limits, receipt_states, visibility
+from tooling.core import ids, jsontext, limits, visibility
 from tooling.core.catalog import EMPTY, Catalog, Drift
 from tooling.core.errors import Conflict, Forbidden, NotFound, RequestError
 from tooling.core.jsontext import Json
@@ -21,27 +19,23 @@ from tooling.core.reasons import Reason, because
 from tooling.core.receipt_states import State
 from tooling.core.snapshot import ConfigSnapshot, upstream_check
 from tooling.ledger import events
-from tooling.models import Credential, Event, Receipt, Revision, Session
+from tooling.models import Credential, Event, Revision, Session
 from tooling.models.accounts import CredentialKind
 from tooling.models.ledger import Via
-from tooling.models.sessions import EndCause, SessionKind
-from tooling.runtime import clock, concurrency, task_queue, waiters
+from tooling.models.sessions import SessionKind
+from tooling.runtime import concurrency, task_queue, waiters
 from tooling.runtime.cache import Cache
+from tooling.runtime.quota import Quota
 from tooling.sessions import catalogs, open_limit
 from tooling.telemetry import metrics
 
 FIRST_PROBE_SECONDS = 20
-IDLE = {
-    SessionKind.STANDING: timedelta(minutes=30),
-    SessionKind.HANDSHAKE: timedelta(hours=24),
-    SessionKind.API: timedelta(days=30),
-    SessionKind.CONVERSATION: timedelta(days=7),
-}
 NESTING = 16
 
 _recent: Cache[tuple[Session, float]] = Cache("session", 4096)
 _standing: Cache[str] = Cache("standing_session", 4096)
 _refreshed: Cache[bool] = Cache("auto_refresh", 4096)
+_opening = Quota(2, agent=1)  # Otherwise a burst of new sessions would take all of the call path's threads.
 _used_ids: set[str] = set()
 
 
@@ -120,7 +114,8 @@ async def start(
         _inherit(session, parent)
     else:
         await _wait_for_first_probes(key.agent)
-    return await concurrency.run_db(_open, session, also_store), token
+    async with _opening.wait_and_hold({"agent": key.agent}):
+        return await concurrency.run_db(_open, session, also_store), token
 
 
 def _inherit(child: Session, parent: Session) -> None:
@@ -270,7 +265,7 @@ def revise(
         elif actor:
             events.record("session.unchanged", {"cause": cause}, actor=actor, session_id=session.id)
         session.save(update_fields=["catalog", "revision", "activations"])
-        transaction.on_commit(functools.partial(_wake_listeners, session))
+        transaction.on_commit(functools.partial(wake_listeners, session))
     return session
 
 
@@ -285,7 +280,8 @@ def _record_revision(session: Session, cause: str, actor: str, data: Json) -> No
     )
 
 
-def _wake_listeners(session: Session) -> None:
+def wake_listeners(session: Session) -> None:
+    """Cache a session that has changed, and wake those who listen to it."""
     waiters.sessions.wake(_cache_session(session).id)
 
 
@@ -363,44 +359,8 @@ def active_groups(session: Session, *, listed_only: bool = False) -> list[str]:
     return [group for group in catalog.groups if group in activated or group not in catalog.on_request]
 
 
-def end(session: Session, actor: str = "", cause: EndCause = EndCause.CLOSED) -> list[str]:
-    """End a session and all its descendants, and return their ids."""
-    session_ids: list[str] = []
-    level = [session.id]
-    with transaction.atomic():
-        while level:
-            # A child is inserted under its parent's lock, so once we hold that lock we see all the children.
-            for row in Session.objects.select_for_update(no_key=True).filter(id__in=level).order_by("id"):
-                _end_one(row, actor, cause)
-            session_ids += level
-            level = list(Session.objects.filter(parent__in=level).values_list("id", flat=True))
-    return session_ids
-
-
-def _end_one(session: Session, actor: str, cause: EndCause) -> None:
-    """End one locked session. Ending it again counts only if that withdraws more than its first end did."""
-    withdraws = cause == EndCause.OPERATOR or (cause == EndCause.AGENT and not session.is_withdrawn)
-    if session.ended_at and (session.end_cause == cause or not withdraws):
-        return
-    session.ended_at = session.ended_at or timezone.now()
-    session.end_cause = cause
-    session.save(update_fields=["ended_at", "end_cause"])
-    data = {"cause": "ended" if withdraws else cause}
-    events.record("session.ended", data, actor=actor, session_id=session.id)
-    transaction.on_commit(functools.partial(_wake_listeners, session))
-
-
 def save_uses() -> None:
     """Store the time of last use of the sessions that were used since the last call."""
     seen = [_used_ids.pop() for _ in range(len(_used_ids))]
     for start in range(0, len(seen), 900):
         Session.objects.filter(id__in=seen[start : start + 900]).update(seen_at=timezone.now())
-
-
-def end_idle() -> None:
-    """End the sessions that have been idle for too long and have no open call."""
-    busy = Receipt.objects.filter(session=OuterRef("pk"), state__in=receipt_states.OPEN)
-    for kind, idle in IDLE.items():
-        stale = Session.objects.filter(~Exists(busy), kind=kind, ended_at=None, seen_at__lt=clock.ago(idle))
-        for session in stale[:500]:
-            end(session, cause=EndCause.IDLE)

@@ -29,7 +29,6 @@ STATE_LOST = (
 )
 
 _owned = ownership.OwnedConnections()
-_finding_unused = asyncio.Lock()
 _route_digests: dict[str, str] = {}  # by upstream, as of the last `close_unused`
 # Each is called with `{upstream, session, list}` when a list of resources or prompts changes. No session means any.
 list_watchers: set[Callable[[Json], None]] = set()
@@ -196,13 +195,38 @@ async def request(
 
 async def close_unused() -> None:
     """End the connections of ended sessions, disconnected people, and removed, disabled or moved upstreams."""
+    await _unused_closer.run()
+
+
+async def _close_unused() -> None:
     snapshot = await snapshot_store.get_recent()
     digests = {name: route_digest(spec) for name, spec in snapshot.upstreams.items() if spec.enabled}
     unchanged = {name for name, digest in digests.items() if _route_digests.get(name, digest) == digest}
+    ended = await _owned.release_ended()
+    if principals := pool().principals():
+        pool().retire_principals(principals - await concurrency.run_db(personal.existing, principals))
+    pool().retire(lambda upstream, session: upstream in unchanged and session not in ended)
     _route_digests.clear()
     _route_digests.update(digests)
-    async with _finding_unused:  # Or a second caller would return while a process that the first found still runs.
-        ended = await _owned.release_ended()
-        if principals := pool().principals():
-            pool().retire_principals(principals - await concurrency.run_db(personal.existing, principals))
-        pool().retire(lambda upstream, session: upstream in unchanged and session not in ended)
+
+
+class _SharedRuns:
+    """Runs a function one at a time. Callers that arrive during one run share the next."""
+
+    def __init__(self, function: Callable[[], Awaitable[None]]) -> None:
+        self._function = function
+        self._lock = asyncio.Lock()
+        self._begun = 0
+        self._finished = 0  # the number of the last run that succeeded
+
+    async def run(self) -> None:
+        """Return once a run that began after this call has finished."""
+        begun_before = self._begun
+        async with self._lock:
+            if self._finished <= begun_before:
+                self._begun += 1
+                await self._function()
+                self._finished = self._begun
+
+
+_unused_closer = _SharedRuns(_close_unused)

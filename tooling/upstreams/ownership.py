@@ -75,8 +75,7 @@ def _claim_row(upstream: str, scope: str) -> Connection:
 
 
 def _delete_rows_of_ended(session_ids: set[str]) -> set[str]:
-    sessions = Session.objects.only("ended_at").in_bulk(session_ids)
-    ended = {id for id in session_ids if id not in sessions or sessions[id].ended_at}
+    ended = session_ids - set(Session.objects.filter(id__in=session_ids, ended_at=None).values_list("id", flat=True))
     if ended:
         Connection.objects.filter(session_id__in=ended).delete()
     return ended

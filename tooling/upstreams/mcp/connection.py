@@ -18,6 +18,7 @@ from tooling.upstreams.client_info import ClientInfo
 from tooling.upstreams.mcp import framing, inbound, sdk_adapter, stdio
 from tooling.upstreams.mcp.http import Endpoint
 from tooling.upstreams.mcp.oauth import Grants, NoAccessToken
+from tooling.upstreams.mcp.process import StartLimit
 from tooling.upstreams.mcp.protocol import Conversation
 from tooling.upstreams.mcp.retry_after import HandshakePostponed, RetryLater
 from tooling.upstreams.mcp.sender import UpstreamHTTPError
@@ -81,6 +82,7 @@ class UpstreamState:
     last_failure: FailedStart | None = None
     connections: set["McpConnection"] = field(default_factory=set)  # every one that has not yet closed
     listing: Listing | None = None  # the latest
+    starts: StartLimit = field(default_factory=StartLimit)
     concurrent_server: object = None  # the `Route.server` of which two copies were seen running at once
 
     def may_be_exclusive(self, route: Route) -> bool:
@@ -197,6 +199,8 @@ class McpConnection:
             for earlier in after:
                 await asyncio.wait([earlier, ending], return_when=asyncio.FIRST_COMPLETED)
             ending.cancel()
+        if self.route.spec.command and self.session is not None:
+            await self._upstream.starts.wait_for_turn(self._started, self._ending)
         error = await self._attempt()
         if error and not self._ending.is_set() and (fallback := self._fallback(error)):
             self.mode = fallback

@@ -8,20 +8,21 @@ import asyncio
 import math
 import os
 import signal
+import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from typing import Any, Self, cast
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Self
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
-from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 from mcp_types import JSONRPCRequest, jsonrpc_message_adapter
 
 from tooling.core import jsontext, limits
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.errors import NotSent
-from tooling.upstreams.mcp import framing, reaper
+from tooling.upstreams.mcp import framing, process, reaper
 
 GRACE_SECONDS = 1.0
 UNREAD_BYTES = 8 * limits.REQUEST_BYTES
@@ -54,7 +55,22 @@ def _message_in(line: bytes) -> SessionMessage | None:
     return None
 
 
-class Child(asyncio.SubprocessProtocol):
+class _Pipe(asyncio.Protocol):
+    """Our end of one of a child's standard streams."""
+
+    def __init__(self, child: "Child", fd: int) -> None:
+        self._child = child
+        self._fd = fd
+
+    def data_received(self, data: bytes) -> None:
+        if self._fd:
+            self._child.pipe_data_received(self._fd, data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._child.pipe_connection_lost(self._fd, exc)
+
+
+class Child:
     """Puts what the process writes on `incoming`, and is itself the stream that writes to the process."""
 
     def __init__(self, on_stderr: Callable[[bytes], None]) -> None:
@@ -63,11 +79,24 @@ class Child(asyncio.SubprocessProtocol):
         self._on_stderr = on_stderr
         self._lines = framing.Lines()
         self._exited = asyncio.Event()
+        self._pipes: list[asyncio.Transport] = []
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._process = cast(asyncio.SubprocessTransport, transport)
-        self.group = self._process.get_pid()
-        self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+    async def start(self, spec: UpstreamSpec) -> None:
+        """Start the command, with a pair of sockets for each of its standard streams."""
+        loop = asyncio.get_running_loop()
+        with ExitStack() as on_failure:
+            on_failure.callback(self._close)
+            theirs = []
+            for fd in range(3):
+                ours, other = socket.socketpair()
+                theirs.append(on_failure.enter_context(other))
+                transport, _ = await loop.create_unix_connection(partial(_Pipe, self, fd), sock=ours)
+                self._pipes.append(transport)
+            on_failure.pop_all()  # From here on, the thread that starts the process closes its ends.
+            on_failure.callback(self._close)
+            self._stdin = self._pipes[0]
+            self.group = await process.start(spec, theirs, self.process_exited)
+            on_failure.pop_all()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 2:
@@ -118,7 +147,11 @@ class Child(asyncio.SubprocessProtocol):
                 os.killpg(group, signal.SIGKILL)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._exited.wait(), GRACE_SECONDS)
-        self._process.close()
+        self._close()
+
+    def _close(self) -> None:
+        for pipe in self._pipes:
+            pipe.abort()
         self._arrived.close()
         self.incoming.close()
 
@@ -126,15 +159,9 @@ class Child(asyncio.SubprocessProtocol):
 @asynccontextmanager
 async def spawn(spec: UpstreamSpec, on_stderr: Callable[[bytes], None]) -> AsyncIterator[tuple[Any, Any]]:
     """Start an upstream's command, yield its read and write streams, and end it afterwards."""
+    child = Child(on_stderr)
     try:
-        _, child = await asyncio.get_running_loop().subprocess_exec(
-            lambda: Child(on_stderr),
-            spec.command or "",
-            *spec.args,
-            env=get_default_environment() | spec.env,
-            cwd=spec.cwd,
-            start_new_session=True,
-        )
+        await child.start(spec)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "it holds a character that a command cannot"
         raise NotSent(f"The upstream could not be started; check its command and cwd ({cause}).") from None
