@@ -74,6 +74,10 @@ def _parse(line: str) -> Json | None:
     return record if isinstance(record, dict) else None
 
 
+def _is_printable(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()
+
+
 def _header(line: str) -> Json:
     """Parse the first line, or raise if it is not the header of an export that this release can read."""
     try:
@@ -84,7 +88,8 @@ def _header(line: str) -> Json:
         raise RequestError("This export is in a format that this release does not know. Upgrade Toolcrib to verify it.")
     try:
         verifier.public_key(header)
-        if header.keys() >= {"session", "at"}:
+        # Anyone can sign a file, and these two are printed in the verdict.
+        if _is_printable(header["at"]) and (header["session"] is None or _is_printable(header["session"])):
             return header
     except (KeyError, TypeError, ValueError):
         pass
