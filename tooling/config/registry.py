@@ -203,11 +203,13 @@ def apply_config_change(before: ConfigSnapshot, after: ConfigSnapshot) -> None:
     # The rest give up their listed names but stay, so that adding the upstream again does not accept them.
     models.Tool.objects.filter(upstream__in=gone).update(offered=False, name="")
     instruction_pins.forget(gone)
-    with_new_settings = {tool.upstream for tool in after.tools.values() if before.setting(tool) != after.setting(tool)}
+    edited = {n for n in {*before.settings, *after.settings} if before.settings.get(n) != after.settings.get(n)}
     for name, spec in after.upstreams.items():
         old = before.upstreams.get(name)
-        if spec != old or name in with_new_settings:
+        if spec != old:
             rebuild(after, name)
+        elif edited:
+            _rebuild_manifests(after, name, edited)
         if spec != old or before.secrets != after.secrets:
             # A new session waits only for first probes, so reset the verdict of a new or failing route.
             verdict = before.verdicts.get(upstream_check(name))
@@ -275,6 +277,17 @@ def rebuild(snapshot: ConfigSnapshot, upstream: str) -> None:
         if values["check_name"] and row.offered:
             models.Verdict.objects.get_or_create(name=values["check_name"])
     drop_unused_verdicts(snapshot)
+
+
+def _rebuild_manifests(snapshot: ConfigSnapshot, upstream: str, full_names: set[str]) -> None:
+    """Give some of an upstream's tools their manifests, which is all that their own settings change."""
+    spec = snapshot.upstreams[upstream]
+    route = route_digest(spec)
+    for row in models.Tool.objects.filter(upstream=upstream, full_name__in=full_names, accepted__isnull=False):
+        manifest = manifest_of(snapshot, row.full_name, upstream, row.accepted, spec, route)
+        if manifest.id != row.manifest_id:
+            store([(row.key, manifest)])
+            models.Tool.objects.filter(key=row.key).update(manifest_id=manifest.id)
 
 
 def manifest_of(

@@ -26,6 +26,16 @@ class EntryChange(NamedTuple):
 
 def entry_changes(before: Catalog, after: Catalog) -> list[EntryChange]:
     """Return each tool that drifted, or whose reason changed, from one catalog to the other."""
+    # Most entries are the same in both, and comparing them whole is much quicker than comparing what they serve.
+    old_keys, new_keys = before.by_key, after.by_key
+    differing = {entry.name for entry in before.entries if entry != new_keys.get(entry.key)}
+    differing |= {entry.name for entry in after.entries if entry != old_keys.get(entry.key)}
+    for one in (before, after):  # A listed version and its unlisted replacement share a key.
+        if len(one.by_key) < len(one.entries):
+            differing |= {entry.name for entry in one.entries if one.by_key[entry.key] is not entry}
+    before, after = (
+        Catalog(tuple(entry for entry in one.entries if entry.name in differing), {}) for one in (before, after)
+    )
     kinds = {name: kind for kind, names in before.drift_to(after)._asdict().items() for name in names}
     for name in before.by_name | after.by_name:
         old, new = before.by_name.get(name), after.by_name.get(name)

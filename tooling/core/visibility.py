@@ -28,8 +28,11 @@ class View:
     person: PersonFacts = NOBODY
 
 
-def decide(snapshot: ConfigSnapshot, view: View, now: float) -> Catalog:
-    """Return the catalog of a session: every tool in its scope, with the reason that it is listed or hidden."""
+def decide(snapshot: ConfigSnapshot, view: View, now: float, known: Mapping[str, CatalogEntry] = {}) -> Catalog:
+    """Return the catalog of a session: every tool in its scope, with the reason that it is listed or hidden.
+
+    `known` has, by key, earlier entries of tools for which nothing has changed. None of them may be shadowed.
+    """
     agent = snapshot.agents.get(view.agent, _NOBODY)
     groups = [name for name in agent.groups if _passed_on(view, name) and not snapshot.is_withheld(name, view.person)]
     scopes = ("", f"session:{view.session}", f"project:{agent.project}", "global")  # the earlier shadows the later
@@ -37,7 +40,7 @@ def decide(snapshot: ConfigSnapshot, view: View, now: float) -> Catalog:
     entries = []
     in_scope = (tool for tool in snapshot.tools.values() if tool.scope in scopes and tool.upstream != "capabilities")
     for tool in sorted(in_scope, key=lambda tool: (scopes.index(tool.scope), tool.upstream, tool.name)):
-        entry = _entry(snapshot, view, agent, groups, tool, now)
+        entry = known.get(tool.key) or _entry(snapshot, view, agent, groups, tool, now)
         if entry.reason.code not in ("not_granted", "withheld", "not_delegated", "expired"):
             winner = first_by_name.setdefault(tool.name, tool)
             if winner is not tool:

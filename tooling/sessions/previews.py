@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from tooling.accounts import people
 from tooling.config import snapshot_store
@@ -33,6 +34,44 @@ def _view(snapshot: ConfigSnapshot, agent: str, for_people: bool) -> visibility.
     return visibility.View(agent, person=PersonFacts("a person", named))
 
 
+class _Reach(NamedTuple):
+    """All that a change can affect."""
+
+    tools: set[str]  # by key
+    groups: set[str]  # those that were edited, or hold one of the tools
+
+
+def _reach(report: Report) -> _Reach | None:
+    """Return what a change of tools' settings, groups and agents can affect. Any other may affect everything."""
+    before, after = report.before, report.after
+    is_narrow = all(change.kind in ("tools", "groups", "agents") for change in report.changes)
+    if not is_narrow or before.verdicts != after.verdicts or before.tools.keys() != after.tools.keys():
+        return None
+    edited = {change.name for change in report.changes if change.kind == "groups"}
+    settings = {change.name for change in report.changes if change.kind == "tools"}
+    reach = _Reach(set(), set(edited))
+    for key, tool in after.tools.items():
+        old = before.tools[key]
+        is_touched = old != tool or tool.full_name in settings
+        if is_touched or edited:
+            groups = {*before.groups_matching(old), *after.groups_matching(tool)}
+            if is_touched or groups & edited:
+                reach.tools.add(key)
+                reach.groups.update(groups)
+    return reach
+
+
+def _before_and_after(report: Report, agent: str, for_people: bool, reach: _Reach | None) -> tuple[Catalog, Catalog]:
+    """Return an agent's two catalogs. With `reach`, only the tools within it are decided a second time."""
+    old, new = report.before, report.after
+    before = catalogs.decide(old, _view(old, agent, for_people)) if agent in old.agents else EMPTY
+    if agent not in new.agents:
+        return before, EMPTY
+    same = (entry for entry in before.entries if entry.key not in reach.tools) if reach else ()
+    known = {entry.key: entry for entry in same if entry.reason.code != "shadowed"}
+    return before, visibility.decide(new, _view(new, agent, for_people), time.time(), known)
+
+
 def effects(report: Report, *, for_people: bool = False) -> Iterator[tuple[str, Catalog, Catalog, list[EntryChange]]]:
     """Yield each agent whose new sessions a change would alter, with its catalog before and after.
 
@@ -40,14 +79,15 @@ def effects(report: Report, *, for_people: bool = False) -> Iterator[tuple[str, 
     """
     edited = {change.name for change in report.changes if change.kind == "agents"}
     everyone = any(change.kind != "agents" for change in report.changes)
-    now = time.time()
+    has_people = any(spec.people for spec in report.after.agents.values())
+    reach = _reach(report) if everyone and (has_people or not for_people) else None
     for agent in sorted({*report.before.agents, *edited} if everyone else edited):
         if for_people and not (agent in report.after.agents and report.after.agents[agent].people):
             continue
-        before, after = (
-            visibility.decide(snapshot, _view(snapshot, agent, for_people), now) if agent in snapshot.agents else EMPTY
-            for snapshot in (report.before, report.after)
-        )
+        own_reach = None if agent in edited else reach
+        if own_reach and own_reach.groups.isdisjoint(report.after.agents[agent].groups):
+            continue
+        before, after = _before_and_after(report, agent, for_people, own_reach)
         shifts = [shift for shift in diff.entry_changes(before, after) if _concerns_the_agent(shift)]
         if shifts or agent in edited:
             yield agent, before, after, shifts

@@ -200,3 +200,33 @@ def test_an_upstream_is_added_granted_and_removed_and_its_secret_never_comes_bac
     assert server.session("filed").call("shop_echo", {"text": "hi"})["state"] == "succeeded"
     saved(admin.post("/remove/upstream/shop", data={"version": 2}))
     assert "shop" not in server.inside(apply.export_toml)
+
+
+def test_a_preview_that_skips_untouched_tools_gives_what_deciding_them_all_would(server):
+    def compare():
+        from unittest import mock
+
+        from tooling.config import apply
+        from tooling.sessions import previews
+
+        def effects(report):
+            return [(agent, old.id, new.id, shifts) for agent, old, new, shifts in previews.effects(report)]
+
+        base = {("groups", "few"): {"tools": ["desk_e*"]}, ("agents", "narrow"): {"groups": ["few"]}}
+        apply.apply_edits(base, apply.COMMAND_LINE)
+        found = []
+        for edits in (
+            {("groups", "few"): {"tools": ["desk_a*"]}},
+            {("groups", "few"): {"tools": ["desk_e*"], "exclude": ["desk_echo"]}},
+            {("groups", "few"): {"tools": ["desk_e*"], "people": ["admin"]}},
+            {("tools", "desk_echo"): {"enabled": False}},
+            {("tools", "desk_echo"): {"deadline": 7}},
+        ):
+            report = apply.apply_edits(edits, apply.COMMAND_LINE, dry_run=True)
+            with mock.patch.object(previews, "_reach", return_value=None):
+                whole = effects(report)
+            found.append(bool(whole) and effects(report) == whole)
+        apply.apply_edits(dict.fromkeys(base), apply.COMMAND_LINE)
+        return found
+
+    assert server.inside(compare) == [True] * 5
