@@ -1,22 +1,20 @@
 """Show a call's arguments exactly, and in a form that a person can read, and name the key that signs receipts."""
 
 import json
-import re
 from typing import Any
 
+import pydantic_core
 from django import template
+from django.template.defaultfilters import filesizeformat
 from django.utils.safestring import SafeString, mark_safe
 
-from console.templatetags.console import as_json, copyable, plain
+from console.templatetags import exact_values
+from console.templatetags.console import copyable, plain
 from tooling.core import jsontext
 from tooling.core.redaction import MASK
 from tooling.ledger import exports
 
 register = template.Library()
-
-_NESTING = 4  # Deeper values are shown as JSON, which still fits on a phone.
-_LIST_ITEMS = 100
-_BEYOND_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
 @register.simple_tag
@@ -37,29 +35,38 @@ def redacted_text(text: str) -> SafeString:
 
 @register.filter
 def exact_value(value: Any) -> SafeString:
-    """Show every key and value. Strings are wrapped text in quotes, so that "1" and 1 look different."""
-    return mark_safe(_marked(_html(value, 0)))
+    """Show a value, folded if it is large. Strings are wrapped text in quotes, so that "1" and 1 look different."""
+    return mark_safe(_marked(exact_values.html(value)))
 
 
-def _html(value: Any, depth: int) -> str:
-    """Render a JSON value as nested definition lists."""
-    if isinstance(value, str):
-        return f'<span class="string">{plain(value)}</span>'
-    if isinstance(value, dict) and value and depth < _NESTING:
-        members = [(plain(key), item) for key, item in value.items()]
-    elif isinstance(value, list) and 0 < len(value) <= _LIST_ITEMS and depth < _NESTING:
-        members = [(mark_safe(f"<small>[{position}]</small>"), item) for position, item in enumerate(value)]
-    else:
-        text = as_json(value) if isinstance(value, dict) else plain(jsontext.dumps(value))
-        return f'<span class="literal">{text}</span>'
-    rows = "".join(f"<div><dt>{name}</dt><dd>{_html(item, depth + 1)}</dd></div>" for name, item in members)
-    return f'<dl class="members">{rows}</dl>'
+@register.filter
+def folded_text(text: str) -> SafeString:
+    """Do as `redacted_text`, and fold the middle of a large text."""
+    return mark_safe(_marked(exact_values.folded_text(text)))
+
+
+@register.filter
+def is_large(value: Any) -> bool:
+    """Return whether `exact_value` folds a value."""
+    return exact_values.is_large(value)
+
+
+@register.filter
+def json_size(value: Any) -> str:
+    return filesizeformat(len(jsontext.encode(value)))
+
+
+def indented(value: Any) -> str:
+    """Format JSON of any size. The standard library takes seconds to indent megabytes."""
+    try:
+        return pydantic_core.to_json(value, indent=2).decode()
+    except ValueError:  # a lone surrogate, or deep nesting
+        return json.dumps(value, indent=2, ensure_ascii=False)
 
 
 @register.filter
 def editable(value: Any) -> str:
-    """Format JSON for a text area, where an invisible character can only be shown as its escape."""
-    return _BEYOND_ASCII.sub(
-        lambda found: found[0] if plain(found[0]) == found[0] else json.dumps(found[0])[1:-1],
-        json.dumps(value, indent=2, ensure_ascii=False),
-    )
+    """Format JSON as plain text, where an invisible character can only be shown as its escape."""
+    text = indented(value)
+    unseen = {ord(one): json.dumps(one)[1:-1] for one in set(text) if one > "~" and plain(one) != one}
+    return text.translate(unseen) if unseen else text

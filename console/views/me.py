@@ -31,9 +31,10 @@ RECENT = 10
 KEYS = 200
 
 
-def _waiting(person: Person) -> dict[str, Any]:
+def _waiting(person: Person, *, in_brief: bool) -> dict[str, Any]:
     """Return the person's oldest held calls and unknown outcomes, each with whether they may decide it."""
     own = Receipt.objects.filter(person=person.username).order_by("id")
+    own = own.defer("arguments", "result") if in_brief else own
     held, unknown = (list(own.filter(state=state)[: CARDS + 1]) for state in (State.HELD, State.UNKNOWN))
     return {
         "held": [(call, approvals.waits_for(call.approval, person)) for call in held[:CARDS]],
@@ -59,8 +60,9 @@ def show(request: PageRequest) -> HttpResponse:
     """Show the page. With `?listed=`, answer its poll: say so if other calls wait than the ones that it shows."""
     person = request.user
     approvals.refuse_held_without_key()
-    waiting = _waiting(person)
-    if request.htmx and "listed" in request.GET:
+    is_poll = bool(request.htmx) and "listed" in request.GET
+    waiting = _waiting(person, in_brief=is_poll)
+    if is_poll:
         return (
             HttpResponse(status=204)
             if request.GET["listed"] == waiting["listed"]

@@ -1,5 +1,6 @@
 """One receipt: request beside response, its contract, and a time axis drawn from its events."""
 
+import io
 import itertools
 import json
 import re
@@ -16,10 +17,12 @@ from django_htmx.http import HttpResponseClientRefresh
 from console import filters
 from console.presenters import outages
 from console.serializers import event_document, provenance_document, receipt_document
+from console.templatetags.receipts import editable, indented, json_size
 from console.views.base import PageRequest, page, redirect_back
 from console.views.inbox import request_context
 from tooling import approvals
 from tooling.accounts import ownership
+from tooling.core.errors import NotFound
 from tooling.core.jsontext import Json
 from tooling.core.receipt_states import State
 from tooling.core.roles import Right
@@ -28,6 +31,7 @@ from tooling.models.ledger import Via
 
 RESULT_CHARACTERS = 100_000
 RESULT_BLOCKS = 50
+IMAGE_CHARACTERS = 2_000_000  # of all of a result's images together
 _IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/]+={0,2}")  # SVG is markup, so it stays text
 _PHASES: dict[str, tuple[str, str]] = {
     State.HELD: ("Approval wait", "wait"),
@@ -113,8 +117,14 @@ def _step(receipt: Receipt, event: Event, first: Event) -> Step:
     return Step(event, title, (event.at - first.at).total_seconds() * 1000)
 
 
-def _indented(value: Any) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False)
+def _indented_start(value: Any) -> str:
+    """Indent a value as far as a page can show it, and a little further if there is more."""
+    text = io.StringIO()
+    for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
+        text.write(piece)
+        if text.tell() > RESULT_CHARACTERS:
+            break
+    return text.getvalue()
 
 
 def _blocks(result: Json) -> Iterator[Block]:
@@ -127,21 +137,28 @@ def _blocks(result: Json) -> Iterator[Block]:
         elif _IMAGE.fullmatch(image := f"data:{fields.get('mimeType')};base64,{fields.get('data')}"):
             yield Block(image=image)
         else:
-            yield Block(_indented(block))
+            yield Block(_indented_start(block))
     if "structuredContent" in result:
-        yield Block(_indented(result["structuredContent"]), title="Structured content")
+        yield Block(_indented_start(result["structuredContent"]), title="Structured content")
 
 
 def _response(receipt: Receipt) -> dict[str, Any]:
-    """Return as much of the result as fits on the page, and whether it was cut."""
+    """Return as much of the result as fits on the page and, as `cut`, its whole size if that is not all of it."""
+    result = receipt.stored_result or {}
     shown: list[Block] = []
-    remaining = RESULT_CHARACTERS
-    for block in _blocks(receipt.stored_result or {}):
-        if remaining < 0 or len(shown) == RESULT_BLOCKS:
-            return {"blocks": shown, "cut": True}
-        shown.append(block._replace(text=block.text[:remaining]))
-        remaining -= len(block.text)
-    return {"blocks": shown, "cut": remaining < 0}
+    characters, image_characters, is_cut = 0, 0, False
+    for number, block in enumerate(_blocks(result)):
+        if (is_cut and characters == RESULT_CHARACTERS) or number == RESULT_BLOCKS:
+            is_cut = True
+            break
+        if image_characters + len(block.image) > IMAGE_CHARACTERS:
+            is_cut = True
+            continue
+        shown.append(block._replace(text=block.text[: RESULT_CHARACTERS - characters]))
+        is_cut |= len(shown[-1].text) < len(block.text)
+        characters += len(shown[-1].text)
+        image_characters += len(block.image)
+    return {"blocks": shown, "cut": is_cut and json_size(result), "shown_characters": characters + image_characters}
 
 
 def _rule_at_the_time(receipt: Receipt) -> Json | None:
@@ -178,15 +195,31 @@ def show(request: PageRequest, id: str) -> HttpResponse:
     return render(request, template, request_context(receipt, request.user) | response | context)
 
 
+def _part(receipt: Receipt, name: str) -> Any:
+    approval = receipt.approval or {}
+    match name:
+        case "arguments":
+            return receipt.arguments
+        case "result":
+            return receipt.stored_result
+        case "original":
+            return approval.get("edit", {}).get("original")
+        case "evidence":
+            return approval.get("evidence")
+    raise NotFound("A receipt has no such part. Ask for arguments, result, original or evidence.")
+
+
 @page(Right.OWN)
 def raw(request: PageRequest, id: str) -> HttpResponse:
-    """Return a receipt as JSON, with its whole redacted result and its events."""
+    """Return a receipt as JSON, with its whole redacted result and its events. `?part=` gives one folded value."""
     receipt = approvals.find(id)
     ownership.require_receipt(request.user, Right.READ, receipt)
+    if "part" in request.GET:
+        return HttpResponse(editable(_part(receipt, request.GET["part"])), "text/plain; charset=utf-8")
     events = [event_document(event) for event in Event.objects.filter(receipt_id=id).order_by("id")]
     document = receipt_document(receipt) | {"result": receipt.stored_result, "events": events}
     document["provenance"] = provenance_document(receipt)
-    return HttpResponse(_indented(document).encode(errors="backslashreplace"), "application/json")
+    return HttpResponse(indented(document).encode(errors="backslashreplace"), "application/json")
 
 
 @page(Right.OWN, "POST")

@@ -165,7 +165,7 @@ def test_the_list_pages_searches_large_results_and_names_a_bad_filter(server, co
     older = re.search(r'href="([^"]+)">Older', first)[1].replace("&amp;", "&")
     assert listed(first) + listed(console.get(f"/receipts{older}").text) == made[::-1]
     assert listed(console.get("/receipts?q=xxxxxxxx").text) == [large["id"]]
-    assert "start of a long result" in page_of(console, large)
+    assert "the rest is folded" in page_of(console, large)
     for bad in ("state=lost", "since=yesterday", "cursor=x"):
         answer = console.get(f"/receipts?{bad}")
         assert answer.status_code == 422
