@@ -20,6 +20,10 @@ def refuse(name: str, fault: str) -> NoReturn:
     raise SystemExit(f"Error: TOOLCRIB_{name.upper()}: {fault}.")
 
 
+def refuse_home(error: Exception) -> NoReturn:
+    refuse("home", f"it cannot be used ({error}); name a folder of yours")
+
+
 def _url_validator(*schemes: str) -> AfterValidator:
     """Return a validator that accepts a complete URL with one of these schemes."""
 

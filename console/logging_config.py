@@ -1,5 +1,6 @@
 """Log to standard error: text on a terminal, JSON elsewhere. Every line is redacted, and is one line."""
 
+import contextlib
 import json
 import logging
 import os
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 from urllib.parse import unquote
 
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 
 from tooling.core.redaction import MASK, Redactor
 
@@ -88,7 +90,9 @@ class _NoiseFilter(logging.Filter):
 
 def _own_secrets() -> Iterator[str]:
     """Yield the secrets in this process's settings. `tooling` redacts those of the configuration."""
-    yield from (settings.SECRET_KEY, os.environ.get("TOOLCRIB_OIDC_CLIENT_SECRET", ""))
+    with contextlib.suppress(ImproperlyConfigured):  # There is no key until `home.ensure`, which sets logging up again.
+        yield settings.SECRET_KEY
+    yield os.environ.get("TOOLCRIB_OIDC_CLIENT_SECRET", "")
     for name in ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS"):
         for header in os.environ.get(name, "").split(","):
             value = header.split("=", 1)[-1].strip()

@@ -1,39 +1,22 @@
 """Django's settings, from the `TOOLCRIB_*` variables that docs/configuration.md lists."""
 
-import os
-import secrets
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import environ
-import filelock
 from django import conf
 from django.utils.functional import lazy
 
-from console import environment
+from console import environment, home
 
 env = environment.read()
 
-
-def _generated_secret(path: Path) -> str:
-    """Read the secret key from its file, generating it on first use."""
-    with filelock.FileLock(HOME / "setup.lock", mode=0o600):
-        if not path.exists():
-            with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(secrets.token_urlsafe(48))
-                file.flush()
-                os.fsync(file.fileno())
-    return path.read_text().strip()
-
-
 try:
     HOME = env.home.expanduser().resolve()
-    HOME.mkdir(mode=0o700, parents=True, exist_ok=True)
-    SECRET_KEY = env.secret_key or _generated_secret(HOME / "secret.key")
-    environment.configure_libraries(env, HOME)
 except (OSError, RuntimeError) as error:
-    environment.refuse("home", f"it cannot be used ({error}); name a folder of yours")
+    environment.refuse_home(error)
+SECRET_KEY = "" if home.is_put_off else home.create(HOME)
 
 PUBLIC_URL = env.public_url or env.listen_url
 BROKER_URL = env.broker_url

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pkgutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -9,9 +10,13 @@ from typing import ParamSpec, TypeVar
 import click
 import filelock
 from django import db
+from django.apps import apps
 from django.conf import settings
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.recorder import MigrationRecorder
 
+from console import home
 from tooling.core.errors import RequestError
 from tooling.ledger import sealing
 from tooling.runtime import encryption
@@ -23,6 +28,7 @@ MIGRATION_LOCK = 0x746F6F6C
 
 def migrate() -> None:
     """Create or migrate the database under a lock, and check that the secret key opens it."""
+    home.ensure()
     connection = db.connections["default"]
     with filelock.FileLock(settings.HOME / "setup.lock", mode=0o600):
         if connection.vendor == "sqlite":
@@ -32,18 +38,30 @@ def migrate() -> None:
                 path.touch(mode=0o600)
         else:  # The file lock does not reach other hosts. This one is released with the connection.
             connection.cursor().execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
-        executor = MigrationExecutor(connection)
-        unknown = executor.loader.applied_migrations.keys() - executor.loader.disk_migrations.keys()
-        newer = {name for app, name in unknown if app == "tooling"}
-        if newer:
-            raise RequestError(
-                f"A newer release of Toolcrib has migrated this database ({max(newer)}). Upgrade this one."
-            )
-        targets = executor.loader.graph.leaf_nodes()
-        if executor.migration_plan(targets):
-            executor.migrate(targets)
+        if not _is_up_to_date(connection):
+            _run_migrations(connection)
         encryption.data_key()
         connection.close()
+
+
+def _is_up_to_date(connection: BaseDatabaseWrapper) -> bool:
+    """Compare the applied migrations with the files' names, which is much quicker than importing the files."""
+    on_disk = {
+        (app.label, module.name)
+        for app in apps.get_app_configs()
+        for module in pkgutil.iter_modules([str(Path(app.path) / "migrations")])
+    }
+    return on_disk == set(MigrationRecorder(connection).applied_migrations())
+
+
+def _run_migrations(connection: BaseDatabaseWrapper) -> None:
+    executor = MigrationExecutor(connection)
+    unknown = executor.loader.applied_migrations.keys() - executor.loader.disk_migrations.keys()
+    if newer := {name for app, name in unknown if app == "tooling"}:
+        raise RequestError(f"A newer release of Toolcrib has migrated this database ({max(newer)}). Upgrade this one.")
+    targets = executor.loader.graph.leaf_nodes()
+    if executor.migration_plan(targets):
+        executor.migrate(targets)
 
 
 @contextlib.contextmanager

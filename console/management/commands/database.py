@@ -7,6 +7,7 @@ import djclick as click
 from django.conf import settings
 from tqdm import tqdm
 
+from console import home
 from console.management.bootstrap import at_home, reporting_refusals
 from console.management.verify_output import verify_database
 from tooling.config.apply import COMMAND_LINE
@@ -40,6 +41,7 @@ def restore(file: Path | None) -> None:
     Calls that were waiting are cancelled, since they may have run after the backup was made, and the ledger is
     verified. After pg_restore, run this without FILE.
     """
+    home.ensure()
     with reporting_refusals():
         if file:
             backup.put_back(file)

@@ -19,6 +19,7 @@ def command(port: int) -> None:
         ) from None
     # A new process, so that none of a real installation's settings can reach the demo.
     env = {name: value for name, value in os.environ.items() if not name.startswith("TOOLCRIB_")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of its processes would compile the same libraries again
     command = [sys.executable, "-P", "-m", "console.demo", str(port)]
     # The scenarios cause warnings on purpose, such as a write in doubt.
     os.execve(sys.executable, command, env | {"TOOLCRIB_LOG_LEVEL": "error", "TOOLCRIB_LOG_FORMAT": "text"})

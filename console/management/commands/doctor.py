@@ -3,6 +3,7 @@
 import djclick as click
 from django.template.defaultfilters import pluralize
 
+from console import home
 from console.logging_config import printable
 from console.management import doctor_checks
 from console.management.doctor_checks import Level
@@ -13,6 +14,7 @@ _COLOURS = {Level.OK: "green", Level.NOTE: "yellow", Level.FAULT: "red"}
 @click.command()
 def command() -> None:
     """Check the database, broker, workers, upstreams and exporter."""
+    home.ensure()
     faults = 0
     for subject, finding in doctor_checks.examine():
         mark = click.style(f"{finding.level:<5}", fg=_COLOURS[finding.level], bold=True)
