@@ -203,7 +203,8 @@ async def commit(request: AdmissionRequest, call: Call) -> Accepted | OverBudget
 async def _try_to_commit(request: AdmissionRequest) -> Receipt | OverBudget | None:
     await answer_tracking.flush()
     try:
-        return await group_commit.commit_locked(request.locks, functools.partial(admission.admit, request))
+        with answer_tracking.admitting(request.receipt):
+            return await group_commit.commit_locked(request.locks, functools.partial(admission.admit, request))
     except group_commit.CommitOutcomeUnknown:
         concurrency.spawn(group_commit.commit_with_retry(_withdraw, request.receipt.id))
         raise

@@ -22,6 +22,8 @@ from tooling.telemetry import metrics
 DENIAL_WINDOW = timedelta(minutes=5)
 REFUSED_ARGUMENT_CHARACTERS = 2000
 
+_ANY_UNKNOWN = "SELECT 1 FROM tooling_receipt WHERE state = 'unknown' AND agent = %s LIMIT 1"
+
 
 class AdmissionRequest(NamedTuple):
     receipt: Receipt  # unsaved, and filled in as it will be stored unless it is refused
@@ -129,6 +131,9 @@ def check_unreconciled(receipt: Receipt, session: Session, blocks_session: bool)
         return None
     fingerprint = receipt.edited_fingerprint or receipt.fingerprint
     owner = receipt.agent, session.person
+    # The calls of a batch were all made before it began, so one look serves them all.
+    if not sql.read_once((_ANY_UNKNOWN, receipt.agent), lambda: sql.rows_before_batch(_ANY_UNKNOWN, receipt.agent)):
+        return None
     lineage = (session.id, *session.ancestors) if blocks_session else ()
     values = [part for value in (fingerprint, fingerprint, *lineage) for part in (*owner, value)]
     found = sql.rows_before_batch(_find_unknown(len(lineage)), *values)

@@ -13,7 +13,7 @@ The id of a process that has died counts as UNDELIVERED.
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import Protocol
 
@@ -85,6 +85,8 @@ class UnsavedDeliveries:
 
 
 def _store_evidence(delivered: list[str], undelivered: list[str]) -> None:
+    if undelivered:
+        sql.forget_reads()
     for receipt_ids, caller in ((undelivered, UNDELIVERED), (delivered, None)):
         for start in range(0, len(receipt_ids), BATCH):
             batch = receipt_ids[start : start + BATCH]
@@ -92,6 +94,7 @@ def _store_evidence(delivered: list[str], undelivered: list[str]) -> None:
             sql.execute(f"{statement} AND caller = %s", caller, *batch, concurrency.PROCESS)
 
 
+_admitting: dict[str, str] = {}  # fingerprints, by receipt
 unsaved = UnsavedDeliveries()
 # Other processes take a heartbeat to mean that this one's callers are still waiting, or have their answers.
 leases.before_heartbeat(unsaved.save_undelivered)
@@ -124,6 +127,7 @@ def after_transition(receipt: Receipt, state: State) -> dict[str, str | None]:
 def set_undelivered(receipt_id: str) -> None:
     """Mark the answer as undelivered. Call this inside a transaction."""
     sql.update(Receipt, {"caller": UNDELIVERED}, id=receipt_id)
+    sql.forget_reads()  # Its re-send may come later in this same batch.
 
 
 def _clear(receipt_id: str) -> None:
@@ -173,6 +177,27 @@ async def flush() -> None:
         await unsaved.save()
 
 
+@contextlib.contextmanager
+def admitting(receipt: Receipt) -> Iterator[None]:
+    """Note that a call waits for the writer, so that one query can look for the duplicates of its whole batch."""
+    _admitting[receipt.id] = receipt.fingerprint
+    try:
+        yield
+    finally:
+        del _admitting[receipt.id]
+
+
+def _may_be_duplicates() -> dict[str, bool]:
+    """Return, for the fingerprints that are being admitted, whether an identical call's answer may be undelivered."""
+    waiting = list(_admitting.values())[: group_commit.BATCH]
+    statement = (
+        f"SELECT fingerprint FROM tooling_receipt WHERE fingerprint IN ({', '.join(['%s'] * len(waiting))})"
+        " AND caller IS NOT NULL AND caller <> %s"
+    )
+    found = sql.rows_before_batch(statement, *waiting, concurrency.PROCESS) if waiting else []
+    return dict.fromkeys(waiting, False) | {fingerprint: True for (fingerprint,) in found}
+
+
 def find_duplicates(receipt: Receipt) -> list[tuple[str, bool]]:
     """Return the identical calls that this one may re-send, each with whether its answer may yet be delivered.
 
@@ -181,7 +206,7 @@ def find_duplicates(receipt: Receipt) -> list[tuple[str, bool]]:
     """
     identical = "fingerprint = %s AND caller IS NOT NULL AND caller <> %s AND resend_scope = %s"
     values = receipt.fingerprint, concurrency.PROCESS, receipt.resend_scope
-    if not sql.rows_before_batch(f"SELECT id FROM tooling_receipt WHERE {identical}", *values):
+    if not sql.read_once(_may_be_duplicates, _may_be_duplicates).get(receipt.fingerprint, True):
         return []
     # Only a heartbeat since this call arrived shows that its process's answers were delivered. One that is dated in the
     # future came before the clock was set back.

@@ -123,7 +123,8 @@ def _spent(key: str, seconds: int, room: int) -> int:
 
     The uses that have left the window or were given back are dropped when that matters, and else once a minute.
     """
-    stored = sql.direct("SELECT spent, at FROM tooling_budgettotal WHERE key = %s", key).fetchall()
+    select = "SELECT spent, at FROM tooling_budgettotal WHERE key = %s"
+    stored = sql.read_once((BudgetTotal, key), lambda: sql.direct(select, key).fetchall())
     if stored and int(stored[0][0]) <= room and stored[0][1] // 60 == time.time() // 60:
         return int(stored[0][0])
     if stored and stored[0][1] > time.time() + clock.SKEW_SECONDS:
@@ -143,10 +144,13 @@ def _date_future_uses_now(uses: type[RateUse | BudgetUse], key: str) -> None:
 
 
 def _store_total(key: str, spent: int) -> None:
-    sql.execute(
+    row = str(spent), time.time()
+    sql.write_once(
+        (BudgetTotal, key),
+        [row],
         "INSERT INTO tooling_budgettotal (key, spent, at) VALUES (%s, %s, %s)"
         " ON CONFLICT (key) DO UPDATE SET spent = excluded.spent, at = excluded.at",
-        *(key, str(spent), time.time()),
+        *(key, *row),
     )
 
 

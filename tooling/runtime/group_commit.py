@@ -115,7 +115,7 @@ class GroupCommitWriter:
         try:
             with transaction.atomic():
                 locks.acquire({name for write in batch for name in write.locks})
-                with sql.batching_inserts():
+                with sql.batching():
                     returned = [write.run() for write in batch]
                 results = returned
         except db.Error:

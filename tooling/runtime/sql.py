@@ -4,10 +4,11 @@ import functools
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from django.db import connections, models
 
@@ -16,13 +17,37 @@ from tooling.models.fields import JsonText
 
 ROWS_A_STATEMENT = 16
 
+T = TypeVar("T")
 Row = tuple[tuple[str, ...], list[Any]]  # columns, and their values as stored
+
+
+@dataclass
+class _Batch:
+    """What `batching` has postponed, and what it remembers."""
+
+    inserts: dict[str, list[Row]] = field(default_factory=dict)  # by table
+    statements: dict[Hashable, tuple[str, Sequence[Any]]] = field(default_factory=dict)
+    remembered: dict[Hashable, Any] = field(default_factory=dict)
+
+    def insert_before(self, statement: str | None) -> None:
+        """Insert, in order, the waiting rows of the tables that a statement names, or with None of all tables."""
+        for table in [table for table in self.inserts if statement is None or table in statement]:
+            for names, alike in itertools.groupby(self.inserts.pop(table), key=operator.itemgetter(0)):
+                while some := list(itertools.islice(alike, ROWS_A_STATEMENT)):
+                    _run(_insert(table, names, len(some)), [value for _, values in some for value in values])
+
+    def flush(self) -> None:
+        self.insert_before(None)
+        for statement, values in self.statements.values():
+            _run(statement, values)
+        self.statements.clear()
+        self.remembered.clear()
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.connection = connections["default"]
-        self.postponed: dict[str, list[Row]] | None = None  # by table; None outside `batching_inserts`
+        self.batch: _Batch | None = None
 
 
 _thread = _Thread()
@@ -39,8 +64,8 @@ def rows(statement: str, *values: Any) -> list[tuple[Any, ...]]:
 
 def direct(statement: str, *values: Any) -> Any:
     """Run a statement on the driver's own connection and return the cursor. Django's wrappers would double the cost."""
-    if _thread.postponed:
-        _insert_postponed(statement)
+    if batch := _thread.batch:
+        batch.insert_before(statement)
     return _run(statement, values)
 
 
@@ -73,7 +98,7 @@ def execute(statement: str, *values: Any) -> int:
 
 @functools.cache
 def _json_columns(model: type[models.Model]) -> frozenset[str]:
-    return frozenset(field.attname for field in model._meta.fields if isinstance(field, JsonText))
+    return frozenset(column.attname for column in model._meta.fields if isinstance(column, JsonText))
 
 
 def _stored(model: type[models.Model], values: Mapping[str, Any]) -> list[Any]:
@@ -101,43 +126,64 @@ def insert(model: type[models.Model], values: Mapping[str, Any]) -> None:
     execute(_insert(model._meta.db_table, tuple(values)), *_stored(model, values))
 
 
-def insert_later(model: type[models.Model], values: Mapping[str, Any]) -> None:
-    """Like `insert`, but within `batching_inserts` the row waits to share a statement with others."""
-    if _thread.postponed is None or _thread.connection.savepoint_ids:  # A savepoint's rollback must undo it.
-        insert(model, values)
-    else:
-        _thread.postponed.setdefault(model._meta.db_table, []).append((tuple(values), _stored(model, values)))
-
-
-@contextmanager
-def batching_inserts() -> Iterator[None]:
-    """Postpone `insert_later`'s rows until the block ends, or until a statement names their table.
-
-    Each statement costs a round trip, and a wait for Python's interpreter lock. Use this inside a transaction.
-    """
-
-    def before_orm_statement(execute: Callable[..., Any], statement: str, *rest: Any) -> Any:
-        _insert_postponed(None if statement.startswith("SAVEPOINT") else statement)
-        return execute(statement, *rest)
-
-    _thread.postponed = {}
-    try:
-        with _thread.connection.execute_wrapper(before_orm_statement):
-            yield
-        _insert_postponed(None)
-    finally:
-        _thread.postponed = None
-
-
-def _insert_postponed(statement: str | None) -> None:
-    """Insert, in order, the waiting rows of the tables that a statement names, or with None of all tables."""
-    postponed = _thread.postponed or {}
-    for table in [table for table in postponed if statement is None or table in statement]:
-        for names, alike in itertools.groupby(postponed.pop(table), key=operator.itemgetter(0)):
-            while some := list(itertools.islice(alike, ROWS_A_STATEMENT)):
-                _run(_insert(table, names, len(some)), [value for _, values in some for value in values])
-
-
 def update(model: type[models.Model], values: Mapping[str, Any], **where: Any) -> bool:
     """Update the rows whose columns equal `where`, and return whether there were any."""
     return execute(_update(model, tuple(values), tuple(where)), *_stored(model, values), *where.values()) > 0
+
+
+@contextmanager
+def batching() -> Iterator[None]:
+    """Let the writes of one transaction share statements, through the functions below.
+
+    Each statement costs a round trip, and a wait for Python's interpreter lock.
+    """
+    batch = _thread.batch = _Batch()
+
+    def before_orm_statement(execute: Callable[..., Any], statement: str, *rest: Any) -> Any:
+        if statement.startswith("SAVEPOINT"):
+            batch.flush()
+        batch.insert_before(statement)
+        return execute(statement, *rest)
+
+    try:
+        with _thread.connection.execute_wrapper(before_orm_statement):
+            yield
+        batch.flush()
+    finally:
+        _thread.batch = None
+
+
+def _open_batch() -> _Batch | None:
+    return None if _thread.connection.savepoint_ids else _thread.batch  # A savepoint's rollback must undo its writes.
+
+
+def insert_later(model: type[models.Model], values: Mapping[str, Any]) -> None:
+    """Like `insert`, but in a batch the row waits for the end, or for a statement that names its table."""
+    if batch := _open_batch():
+        batch.inserts.setdefault(model._meta.db_table, []).append((tuple(values), _stored(model, values)))
+    else:
+        insert(model, values)
+
+
+def read_once(key: Hashable, read: Callable[[], T]) -> T:
+    """Return what `read` gives. A batch calls it only once for each key."""
+    batch = _open_batch()
+    remembered = batch.remembered if batch else {}
+    if key not in remembered:
+        remembered[key] = read()
+    return cast(T, remembered[key])
+
+
+def write_once(key: Hashable, value: object, statement: str, *values: Any) -> None:
+    """Run a statement that stores what `read_once` reads under this key. A batch runs only the last, at its end."""
+    if batch := _open_batch():
+        batch.remembered[key] = value
+        batch.statements[key] = statement, values
+    else:
+        execute(statement, *values)
+
+
+def forget_reads() -> None:
+    """Make `read_once` read again, after a write that could change its answers."""
+    if batch := _thread.batch:
+        batch.remembered = {key: batch.remembered[key] for key in batch.statements}

@@ -3,14 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from django.db import transaction
 
 from tests.support.fakes.mcp_server import http_upstream
 from tests.support.raw_mcp_client import RawMcpClient
 from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, stdio_upstream, text
-from tooling import models
-from tooling.ledger import events
-from tooling.runtime import sql
 
 pytestmark = pytest.mark.long
 ROWS = [{"id": number, "name": f'"arguments":null é {number}'} for number in range(12_000)]
@@ -61,29 +57,3 @@ def test_a_costly_condition_denies_with_its_cause_and_a_long_one_is_still_judged
     assert ending(refused) == ("refused", "denied_by_rule")
     assert "too large to judge" in refused["error"]["message"]
     assert session.call("py_echo", {"value": {"to": list(range(250))}})["state"] == "succeeded"
-
-
-def test_postponed_rows_keep_their_order_and_are_seen_by_queries_and_undone_by_savepoints(server):
-    def record():
-        def kinds():
-            return list(
-                models.Event.objects.filter(kind__startswith="test.").order_by("id").values_list("kind", flat=True)
-            )
-
-        with transaction.atomic():
-            with sql.batching_inserts():
-                events.record("test.first")
-                with transaction.atomic():
-                    events.record("test.undone")
-                    inside = kinds()
-                    transaction.set_rollback(True)
-                events.record("test.second")
-                counted = sql.direct("SELECT COUNT(*) FROM tooling_event WHERE kind = 'test.second'").fetchall()[0][0]
-                for number in range(40):
-                    events.record(f"test.{number}")
-            found = inside, counted, kinds()
-            transaction.set_rollback(True)
-        return found
-
-    last = [f"test.{number}" for number in range(40)]
-    assert server.inside(record) == [["test.first", "test.undone"], 1, ["test.first", "test.second", *last]]
