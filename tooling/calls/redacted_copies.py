@@ -47,7 +47,7 @@ def finding(attempt: Attempt, found: Any) -> Any:
     return secret_values.masker(snapshot, attempt.masks).value(redactor.value(found, paths(snapshot, key), masked))
 
 
-def result(attempt: Attempt, unredacted: Json) -> Json:
+def result(attempt: Attempt, unredacted: Json, as_json: str = "") -> Json:
     """Return the tool result masked, also wherever it repeats an argument that the ledger masks."""
     receipt = attempt.receipt
     masked = set(attempt.masked_values or ())
@@ -57,4 +57,4 @@ def result(attempt: Attempt, unredacted: Json) -> Json:
         partly_masked = map(secret_values.masker(attempt.snapshot, attempt.masks).text, list(masked))
         masked.update(text for text in partly_masked if not MARKER.fullmatch(text))
     redactor = secret_values.redactor(attempt.snapshot)
-    return redactor.result(unredacted, paths(attempt.snapshot, receipt.tool_key), masked)
+    return redactor.result(unredacted, paths(attempt.snapshot, receipt.tool_key), masked, as_json)

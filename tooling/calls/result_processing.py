@@ -28,7 +28,8 @@ def _prepare(attempt: Attempt, result: Json) -> StoredResult:
     masked = agent_copies.result(attempt, result)
     if masked is not result:
         result, encoded = masked, jsontext.encode(masked)
-    return receipts.prepare_result(attempt.receipt, result, encoded, redacted_copies.result(attempt, result))
+    redacted = redacted_copies.result(attempt, result, encoded.decode())
+    return receipts.prepare_result(attempt.receipt, result, encoded, redacted)
 
 
 def process_error(attempt: Attempt, error: AttemptError) -> str:

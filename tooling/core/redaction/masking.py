@@ -83,14 +83,17 @@ class Redactor:
         forms = self._forms_with(hidden) if hidden else self._forms
         return _Walk(_present(forms, value)).copy(value, normalised_paths(tuple(paths)))
 
-    def result(self, result: Json, paths: Sequence[str] = (), hidden: Iterable[str] = ()) -> Json:
-        """Return a masked MCP tool result. `hidden` holds further values to mask, since tools echo their arguments."""
+    def result(self, result: Json, paths: Sequence[str] = (), hidden: Iterable[str] = (), text: str = "") -> Json:
+        """Return a masked MCP tool result.
+
+        `hidden` holds further values to mask, since tools echo their arguments. `text` is the result's JSON, if known.
+        """
         routes = normalised_paths(tuple(paths))
         masked_values = set(hidden)
-        walk = self._walk(result, masked_values)
+        walk = self._walk(result, masked_values, text)
         if walk:
             masked = walk.result(result, routes)
-            found = {text for part in walk.removed for text in leaves(part) if len(text) >= _SHORTEST_SECRET}
+            found = {leaf for part in walk.removed for leaf in leaves(part) if len(leaf) >= _SHORTEST_SECRET}
             if found <= masked_values:
                 return masked
             # What was masked under its key may be repeated in the text beside it.
@@ -98,13 +101,13 @@ class Redactor:
                 return walk.result(masked, ())
         return {"content": [{"type": "text", "text": MASK}], "isError": result.get("isError") is True}
 
-    def _walk(self, result: Json, masked_values: set[str]) -> "_Walk | None":
+    def _walk(self, result: Json, masked_values: set[str], text: str = "") -> "_Walk | None":
         """Prepare a walk that also masks `masked_values`, or return None if the search would cost too much."""
         if not masked_values:
-            return _Walk(_present(self._forms, result))
+            return _Walk(_present(self._forms, result, text))
         if len(masked_values) > 32 and len(masked_values) * sum(map(len, leaves(result))) > _SEARCH_BUDGET:
             return None
-        return _Walk(_present(self._forms_with(masked_values), result))
+        return _Walk(_present(self._forms_with(masked_values), result, text))
 
     def _forms_with(self, masked_values: Iterable[str]) -> list[str]:
         return sorted({*self._forms, *_forms(masked_values, _SHORTEST_MASKED_VALUE)}, key=_longest_first)
@@ -279,12 +282,12 @@ def _longest_first(form: str) -> tuple[int, str]:
     return -len(form), form
 
 
-def _present(forms: Sequence[str], value: Any) -> Sequence[str]:
+def _present(forms: Sequence[str], value: Any, text: str = "") -> Sequence[str]:
     """Return the forms that may occur in the value. One search of the whole saves a search of each string."""
     if not forms:
         return forms
     try:
-        whole = jsontext.write(_FLAT, value)
+        whole = text or jsontext.write(_FLAT, value)
     except (ValueError, TypeError, RecursionError):
         return forms
     if "\\" not in whole:
