@@ -19,13 +19,14 @@ def _session(bench, agent="noisy"):
     return bench.server.session(agent)
 
 
-def _hold(session, amount):
-    return session.call("py_refund", {"amount": amount}, wait=0)
+def _write(session, number, wait=0):
+    """Make a write, which is held unless a rule allows it."""
+    return session.call("py_append", {"path": str(session.server.folder / "lines"), "line": number}, wait=wait)
 
 
 def _with_held(bench, count=2000):
     session = _session(bench)
-    bench.server.inside(copies.of_receipt, _hold(session, 1)["id"], count - 1)
+    bench.server.inside(copies.of_receipt, _write(session, 1)["id"], count - 1)
     return session
 
 
@@ -43,9 +44,9 @@ def held_loop(bench):
     with notification_receivers.Webhooks() as hooks, ThreadPoolExecutor(4) as threads:
         bench.server.apply(notices={"all": hooks.notice("all")})
         yield
-        calls = [threads.submit(_hold, session, amount) for amount in range(5500)]
+        calls = [threads.submit(_write, session, number) for number in range(5500)]
         calls[4000].result()
-        held, started = _hold(other, 1), time.monotonic()
+        held, started = _write(other, 1), time.monotonic()
         until(lambda: any(held["id"].encode() in post.body for post in hooks.got), 120)
         late = time.monotonic() - started
         outcome = _tally(call.result() for call in calls)
@@ -124,9 +125,9 @@ def unfinished_bodies(bench):
 def unknown_receipts(bench):
     """Has 10,000 `unknown` receipts, and makes 500 writes"""
     server = bench.server
-    server.inside(copies.of_receipt, _hold(_session(bench), 1)["id"], 10_000, state="unknown", due_at=None)
-    server.apply(rules={"refunds": {"tools": ["py_refund"], "action": "allow"}})
+    server.inside(copies.of_receipt, _write(_session(bench), 1)["id"], 10_000, state="unknown", due_at=None)
+    server.apply(rules={"appends": {"tools": ["py_append"], "action": "allow"}})
     session = server.session("noisy")
     yield
     with ThreadPoolExecutor(8) as threads:
-        return _tally(threads.map(lambda amount: session.call("py_refund", {"amount": amount}), range(2, 502)))
+        return _tally(threads.map(lambda number: _write(session, number, 20), range(2, 502)))
