@@ -10,7 +10,7 @@ _TIMEOUTS = {"socket_timeout": 3, "socket_connect_timeout": 3}  # A broker that 
 def celery_settings(url: str) -> dict[str, Any]:
     """Return the settings for this URL, or raise ValueError. With no URL the broker is in memory."""
     if not url:
-        return {"broker_url": "memory://localhost", "broker_transport_options": {"polling_interval": 0.05}}
+        return {"broker_url": "memory://localhost", "broker_transport": "console.memory_broker:Transport"}
     settings: dict[str, Any] = {"broker_url": url, "broker_transport_options": _TIMEOUTS}
     address, _, query = url.partition("?")
     options = dict(parse_qsl(query))

@@ -16,7 +16,7 @@ from tooling.core.jsontext import Json
 from tooling.core.receipt_states import Effect, State
 from tooling.ledger import answer_tracking, counters, events, instrumentation
 from tooling.models import LargeResult, Payload, Receipt
-from tooling.runtime import concurrency, encryption, sql, task_queue, waiters
+from tooling.runtime import concurrency, encryption, sql, task_queue, waiters, wakeups
 
 INLINE_RESULT_BYTES = 8192
 UNREDACTED_RESULT_LIFE = timedelta(hours=24)
@@ -209,8 +209,17 @@ def _after_commit(before: Receipt | None, receipt: Receipt, actor: str) -> None:
         instrumentation.observe(before, receipt, actor)  # First, so that whoever learns of an end finds it counted.
     finally:
         waiters.receipts.wake(receipt.id, receipt)
+        _wake_peers(before, receipt)
         if receipt.parent and not receipt.is_open and (before is None or before.is_open):
             task_queue.enqueue(task_queue.Task.RUN_CALL, receipt.parent)
+
+
+def _wake_peers(before: Receipt | None, receipt: Receipt) -> None:
+    """Tell other processes of a change that concerns them. A call that runs where it arrived costs no notification."""
+    if receipt.due_at and receipt.owner not in (None, concurrency.PROCESS):
+        wakeups.peers.wake(wakeups.handed_over)
+    if before and (before.step or before.owner != concurrency.PROCESS):
+        wakeups.peers.wake(wakeups.receipts)
 
 
 def decrypt_payload(receipt_id: str, part: str) -> Any:
@@ -223,6 +232,8 @@ def decrypt_payload(receipt_id: str, part: str) -> Any:
 
 def assign(receipt: Receipt, owner_process: str, *, claimed: bool = False) -> bool:
     """Name the process that must go on with a queued or parked receipt. `claimed` says that it is doing so now."""
+    if not claimed:
+        transaction.on_commit(functools.partial(wakeups.peers.wake, wakeups.handed_over))
     waiting = Receipt.objects.filter(id=receipt.id, step=receipt.step, due_at=receipt.due_at)
     return bool(waiting.update(owner=owner_process, due_at=None if claimed else receipt.due_at))
 

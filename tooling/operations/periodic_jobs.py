@@ -1,6 +1,7 @@
 """Every periodic job of a serving process, with its interval in seconds.
 
-Each process runs all of them by itself, so none needs the broker. Several processes may run the same job at once.
+None needs the broker. Every process runs the loop jobs, and only the leader most of the maintenance jobs. Two
+processes may both act as the leader for a moment, so every job must be safe to run twice at once.
 """
 
 import asyncio
@@ -10,21 +11,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 from django import db
 
-from tooling import notifications, sessions
+from tooling import sessions
 from tooling.accounts import credentials, oauth_clients, sign_ins
 from tooling.builtins import dynamic_versions, workspace_storage
 from tooling.calls import dispatch, execution, recovery
 from tooling.config import snapshot_store
-from tooling.hooks import mcp_calls, reports
+from tooling.hooks import mcp_calls
 from tooling.ledger import counters, sealing
-from tooling.operations import clock_steps, metrics_store, retention, rollups
+from tooling.operations import clock_steps, due_work, metrics_store, retention, rollups
 from tooling.provenance import sources
-from tooling.runtime import concurrency, db_watchdog, leases, sql, task_queue, waiters
+from tooling.runtime import concurrency, db_watchdog, leases, sql, task_queue, waiters, wakeups
 from tooling.runtime.scheduler import Job, LoopJob, MaintenanceJob
 from tooling.sessions import search_log
 from tooling.upstreams import connections, forwarding, health
 
 SWEEP_SECONDS = 3
+SLOW_POLL_SECONDS = 0.5
 
 _heartbeat_thread = ThreadPoolExecutor(1, "lease")  # Its own, so that queued work cannot make the lease expire.
 
@@ -34,13 +36,13 @@ def jobs() -> list[Job]:
     return [
         # Stay alive, and notice a database or a broker that has stopped answering.
         LoopJob(leases.current.heartbeat_seconds, _heartbeat, at_start=False),
-        LoopJob(db_watchdog.TICK_SECONDS, _tick_watchdog, at_start=False),
         LoopJob(SWEEP_SECONDS, _send_sweep, at_start=False),
         LoopJob(1, clock_steps.StepFollower().poll),
+        *(_postgresql_jobs() if db.connection.vendor == "postgresql" else ()),
         # Follow what other processes have done.
-        LoopJob(_with_peers(0.05), forwarding.exchange_messages),
-        LoopJob(_with_peers(0.05), _resume_handed_over_if_expected),
-        LoopJob(_with_peers(0.1), waiters.receipts.poll),
+        LoopJob(_poll_seconds(0.05), forwarding.exchange_messages, wakeup=wakeups.letters),
+        LoopJob(_poll_seconds(0.05), _resume_handed_over_if_expected, wakeup=wakeups.handed_over),
+        LoopJob(_poll_seconds(0.1), waiters.receipts.poll, wakeup=wakeups.receipts),
         LoopJob(0.5, _ConfigFollower().poll),
         LoopJob(1, waiters.sessions.poll),
         LoopJob(1, connections.close_unused),
@@ -50,21 +52,19 @@ def jobs() -> list[Job]:
         LoopJob(1, metrics_store.save_in_thread),
         LoopJob(10, flush_pending_writes),
         # Find work that is due.
-        MaintenanceJob(1, recovery.recover),
-        MaintenanceJob(1, recovery.expire_held),
-        MaintenanceJob(1, recovery.enqueue_overdue),
-        MaintenanceJob(1, reports.end_overdue),
-        MaintenanceJob(1, health.enqueue_due),
-        MaintenanceJob(1, notifications.enqueue_due),
+        LoopJob(1, due_work.DueWork().poll),
+        # Not only in the leader, which may have no capacity left when there is no broker to share the calls out.
+        MaintenanceJob(5, recovery.enqueue_overdue, everywhere=True),
+        *(MaintenanceJob(15, job) for job in due_work.JOBS if job is not recovery.enqueue_overdue),
         MaintenanceJob(5, health.mark_outdated, at_start=False),
-        MaintenanceJob(10, recovery.recover_dropped, at_start=False),
+        MaintenanceJob(10, recovery.recover_dropped, at_start=False, everywhere=True),
         MaintenanceJob(3, sealing.seal, at_start=False),
         MaintenanceJob(3, rollups.update, at_start=False),
         # Clean up.
         MaintenanceJob(60, recovery.drop_expired_data, at_start=False),
         MaintenanceJob(60, sessions.end_idle, at_start=False),
         MaintenanceJob(60, retention.prune_by_setting, at_start=False),
-        MaintenanceJob(60, workspace_storage.remove_ended, at_start=False),
+        MaintenanceJob(60, workspace_storage.remove_ended, at_start=False, everywhere=True),
         MaintenanceJob(60, dynamic_versions.remove_expired, at_start=False),
         MaintenanceJob(60, mcp_calls.forget_old, at_start=False),
         MaintenanceJob(60, sources.drop_old, at_start=False),
@@ -77,9 +77,18 @@ def jobs() -> list[Job]:
     ]
 
 
-def _with_peers(seconds: float) -> Callable[[], float]:
-    """Return an interval that is this short only while other processes serve. A command's change can wait longer."""
-    return lambda: seconds if leases.current.has_peers else 0.3
+def _postgresql_jobs() -> list[Job]:
+    """Return the jobs that SQLite does without. It has no network to hang on, and cannot notify."""
+    return [
+        LoopJob(db_watchdog.TICK_SECONDS, db_watchdog.watchdog.tick, at_start=False),
+        LoopJob(1, wakeups.peers.listen),
+        LoopJob(60, wakeups.peers.send, wakeup=wakeups.peers.has_unsent),
+    ]
+
+
+def _poll_seconds(shortest: float) -> Callable[[], float]:
+    """Return an interval that is short only while other processes serve and cannot wake this one."""
+    return lambda: shortest if leases.current.has_peers and not wakeups.peers.is_listening else SLOW_POLL_SECONDS
 
 
 def maintenance_jobs(seconds: float) -> list[MaintenanceJob]:
@@ -90,12 +99,14 @@ def maintenance_jobs(seconds: float) -> list[MaintenanceJob]:
 async def _heartbeat() -> None:
     # The other jobs report an outage. Raising here would only delay the next heartbeat.
     with contextlib.suppress(db.Error):
-        await asyncio.wrap_future(_heartbeat_thread.submit(concurrency.with_database, leases.heartbeat))
+        await asyncio.wrap_future(_heartbeat_thread.submit(concurrency.with_database, _renew_and_check_peers))
 
 
-async def _tick_watchdog() -> None:
-    if db.connection.vendor != "sqlite":  # SQLite has no network to hang on, and times out its own lock waits.
-        await db_watchdog.watchdog.tick()
+def _renew_and_check_peers() -> None:
+    """Renew the lease, and take over from any peer that has died. The leader may not share that peer's home."""
+    leases.heartbeat()
+    if leases.current.has_silent_peer() and leases.remove_expired():
+        concurrency.run_maintenance(recovery.recover)
 
 
 async def _send_sweep() -> None:

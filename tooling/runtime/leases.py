@@ -107,6 +107,10 @@ class Lease:
             for id, peer in self._peers.items()
         )
 
+    def has_silent_peer(self) -> bool:
+        """Return whether a peer made no heartbeat between this process's last two."""
+        return any(peer.changed_at < self._renewed_at for peer in self._peers.values())
+
     def is_safe(self) -> bool:
         """Return False after a freeze or an outage, when a peer may be about to take over this process's work."""
         return self._clock() - self._renewed_at < LEASE.total_seconds() - SAFETY_MARGIN_SECONDS

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tooling.core.jsontext import Json
 from tooling.models import Letter
-from tooling.runtime import clock, concurrency, encryption, group_commit, leases, sql
+from tooling.runtime import clock, concurrency, encryption, group_commit, leases, sql, wakeups
 
 Handler = Callable[[Json], object]
 TTL_SECONDS = 60
@@ -37,11 +37,14 @@ class Mailbox:
         self._handlers: dict[str, list[Handler]] = {}
         self._waiting: dict[str, deque[_Waiting]] = {}
         self._polled_at = 0.0
+        self._stored_topics: set[str] = set()  # those that had rows at the last fetch
 
     @contextmanager
     def subscribe(self, topic: str, handler: Handler) -> Iterator[None]:
         """Receive a topic's messages, those waiting first. Of several subscribers, only the newest receives them."""
         self._handlers.setdefault(topic, []).append(handler)
+        if topic in self._stored_topics:
+            wakeups.letters.set()
         try:
             for expires, message in self._waiting.pop(topic, ()):
                 if expires > time.monotonic():
@@ -59,6 +62,8 @@ class Mailbox:
         else:
             waiting = self._waiting.setdefault(topic, deque(maxlen=MAX_WAITING))
             waiting.append(_Waiting(time.monotonic() + ttl, message))
+            if wakeups.peers.is_listening and self._lease.has_peers:
+                wakeups.letters.set()
 
     async def exchange(self, *, expecting: bool) -> None:
         """Drop expired messages, and exchange the rest with other processes through the database."""
@@ -71,8 +76,9 @@ class Mailbox:
             outgoing = self._waiting
             self._waiting = {}
             await group_commit.commit(_store, outgoing)
+            wakeups.peers.wake(wakeups.letters)
         # A process always subscribes to its own id. If that is all, little that can arrive is urgent.
-        idle = not expecting and len(self._handlers) < 2
+        idle = not (expecting or wakeups.peers.is_listening) and len(self._handlers) < 2
         if idle and 0 < now - self._polled_at < IDLE_POLL_SECONDS:
             return
         self._polled_at = now
@@ -83,6 +89,9 @@ class Mailbox:
         stored = await concurrency.run_db(sql.rows, "SELECT id, topic, expires FROM tooling_letter ORDER BY id")
         now = clock.lagging(TTL_SECONDS)
         wanted = [id for id, topic, expires in stored if topic in self._handlers or expires < now]
+        self._stored_topics = {topic for _, topic, _ in stored if topic not in self._handlers}
+        if len(wanted) > FETCH_ROWS:
+            wakeups.letters.set()
         if not wanted:
             return
         for row in await group_commit.commit(_pop, wanted[:FETCH_ROWS]):

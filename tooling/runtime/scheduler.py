@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,19 +11,23 @@ from dataclasses import dataclass
 from django import db
 
 from tooling.core.errors import Unavailable
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, leases
+from tooling.runtime.wakeups import Wakeup
 
 log = logging.getLogger(__name__)
 OUTAGE_PAUSE_SECONDS = 1
+NEGLIGIBLE_SECONDS = 0.005
+_PHASE = random.uniform(0, 60)  # so that the processes of one host do not all wake at once
 
 
 @dataclass(frozen=True)
 class LoopJob:
-    """A coroutine that runs on the event loop. The interval starts when a run ends."""
+    """A coroutine that runs on the event loop. A run never starts before the last has ended."""
 
     seconds: float | Callable[[], float]
     run: Callable[[], Awaitable[object]]
     at_start: bool = True  # If False, the first run comes after one interval.
+    wakeup: Wakeup | None = None  # ends the interval early
 
 
 @dataclass(frozen=True)
@@ -32,9 +37,11 @@ class MaintenanceJob:
     seconds: float
     function: Callable[[], object]
     at_start: bool = True
+    everywhere: bool = False  # If False, only the leader runs it.
 
     async def run(self) -> None:
-        concurrency.run_maintenance(self.function)
+        if self.everywhere or leases.current.is_leader():
+            concurrency.run_maintenance(self.function)
 
 
 Job = LoopJob | MaintenanceJob
@@ -66,7 +73,19 @@ async def _repeat(job: Job) -> None:
             log.exception("The periodic job %s failed", job.run.__qualname__)
         # A frequent poll can grow costly when thousands are waiting. It then slows down, to leave time for the calls.
         back_off = min((time.monotonic() - started) * 5, 0.5)
-        await asyncio.sleep(max(_interval(job), back_off))
+        if isinstance(job, LoopJob) and job.wakeup:
+            if back_off > NEGLIGIBLE_SECONDS:
+                await asyncio.sleep(back_off)
+            await job.wakeup.wait(_until_next_run(job))
+        else:
+            await asyncio.sleep(max(_until_next_run(job), back_off))
+
+
+def _until_next_run(job: Job) -> float:
+    """Return the time to the next multiple of a job's interval. Jobs that wake together cost far less than apart."""
+    interval = _interval(job)
+    wait = interval - (time.monotonic() + _PHASE) % interval
+    return wait + interval if wait < NEGLIGIBLE_SECONDS else wait  # A timer may fire a little early.
 
 
 def _interval(job: Job) -> float:
