@@ -183,7 +183,7 @@ def test_four_schedulers_expire_a_request_once(cluster):
     assert [event["kind"] for event in cluster.b.receipt(held["id"])["events"]] == ["call.held", "call.expired"]
 
 
-def test_pages_keep_their_connections_and_a_process_holds_at_most_twenty(cluster):
+def test_pages_keep_their_connections_and_a_process_holds_at_most_twenty_one(cluster):
     def backends():
         mine = "SELECT pid FROM pg_stat_activity WHERE application_name = %s"
         return {pid for (pid,) in cluster.rows(mine, str(cluster.a.port))}
@@ -195,7 +195,7 @@ def test_pages_keep_their_connections_and_a_process_holds_at_most_twenty(cluster
     assert set(at_once(24, lambda _: cluster.a.api("GET", "/receipts?limit=1").status_code)) == {200}
     assert console.get("/pauses").status_code == 200
     assert after_pages <= (after := backends())
-    assert len(after) <= 20
+    assert len(after) <= 21
 
 
 def test_serve_with_two_workers_joins_the_cluster_and_leaves_it(cluster):

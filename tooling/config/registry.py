@@ -29,6 +29,7 @@ from tooling.ledger import events
 from tooling.models.connections import PersonalConnection, oauth_records
 from tooling.runtime import batches, secret_values
 
+BATCH = 500
 _TIMINGS = {"interval", "grace", "timeout"}
 
 
@@ -72,38 +73,72 @@ def offered_digest(snapshot: ConfigSnapshot, upstream: str, offered: list[Json],
     return jsontext.digest([offered, offer, snapshot.upstreams[upstream].model_dump(), settings.NAME_LENGTH])
 
 
+def sync_if_unchanged(upstream: str, route: str, offered: list[Json], offer: Json) -> bool:
+    """Return whether `sync` would have nothing to store, and if so note the time of this listing."""
+    snapshot = snapshot_store.get_fresh()
+    if upstream not in snapshot.upstreams or route_digest(snapshot.upstreams[upstream]) != route:
+        return True
+    digest = offered_digest(snapshot, upstream, offered, offer)
+    return bool(models.Upstream.objects.filter(name=upstream, listing_digest=digest).update(synced_at=timezone.now()))
+
+
 def sync(upstream: str, route: str, offered: list[Json], offer: Json) -> None:
     """Store what an upstream lists now. Its first listing is trusted; later changes wait in quarantine."""
-    snapshot = snapshot_store.get_fresh()
-    row = models.Upstream.objects.filter(name=upstream)
-    if upstream not in snapshot.upstreams or route_digest(snapshot.upstreams[upstream]) != route:
+    if sync_if_unchanged(upstream, route, offered, offer):
         return
-    if row.filter(listing_digest=offered_digest(snapshot, upstream, offered, offer)).update(synced_at=timezone.now()):
-        return
+    _store_first_manifests(snapshot_store.get_fresh(), upstream, offered)
     with snapshot_store.config_transaction():
-        snapshot = snapshot_store.load()
+        snapshot = snapshot_store.get_at_transaction_start()
         spec = snapshot.upstreams.get(upstream)
         if spec is None or route_digest(spec) != route:
             return
-        _pin(snapshot, upstream, offered)
-        if models.Tool.objects.filter(offered=True).exclude(upstream__in=BUILTIN_GROUPS).count() > limits.TOOLS:
+        rows = _pin(snapshot, upstream, offered)
+        if _passes_limit(upstream, sum(row.offered for row in rows)):
             raise AttemptError(f"Its tools would pass the limit of {limits.TOOLS:,} in all.", "limit_exceeded")
         instructions = instruction_pins.pin(snapshot, upstream, offer.get("instructions", ""))
-        row.update(
+        models.Upstream.objects.filter(name=upstream).update(
             offer=offer | {"instructions": instructions},
             listing_digest=offered_digest(snapshot, upstream, offered, offer),
             synced_at=timezone.now(),
         )
-        rebuild(snapshot, upstream)
+        rebuild(snapshot, upstream, rows)
 
 
-def _pin(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> None:
-    """Store each offered tool: as accepted if it is trusted or unchanged, and otherwise in quarantine."""
+def _passes_limit(upstream: str, count: int) -> bool:
+    """Return whether there would be too many tools in all if this upstream had so many."""
+    others = models.Tool.objects.filter(offered=True).exclude(upstream__in=[*BUILTIN_GROUPS, upstream])
+    return others.count() + count > limits.TOOLS
+
+
+def _store_first_manifests(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> None:
+    """Store the manifests of a first listing in small transactions, so that the one that registers them is short.
+
+    Checking thousands of schemas takes seconds, and a manifest permits nothing until a tool points at it.
+    """
+    spec = snapshot.upstreams.get(upstream)
+    if spec is None or upstream in snapshot.offers or models.Tool.objects.filter(upstream=upstream).exists():
+        return
+    listed = list(included(upstream, spec, offered).items())
+    if _passes_limit(upstream, len(listed)):
+        return
+    route = route_digest(spec)
+    for start in range(0, len(listed), BATCH):
+        store(
+            (key, manifest_of(snapshot, key.replace("/", "_", 1), upstream, item, spec, route))
+            for key, item in listed[start : start + BATCH]
+        )
+
+
+def _pin(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> list[models.Tool]:
+    """Pin each offered tool: as accepted if it is trusted or unchanged, and otherwise in quarantine.
+
+    Return all of the upstream's rows. The new ones are left for `rebuild` to complete and insert.
+    """
     rows = {row.key: row for row in models.Tool.objects.filter(upstream=upstream)}
     listed = included(upstream, snapshot.upstreams[upstream], offered)
     redactor = secret_values.listing_redactor(snapshot)
     servers = {_server(row.accepted) for row in rows.values() if row.accepted}
-    new_rows = []
+    new_rows, changed_rows = [], []
     for key, item in listed.items():
         row = rows.get(key) or models.Tool(key=key, upstream=upstream, full_name=key.replace("/", "_", 1))
         # The first release masked ordinary words too, in a tool's name as well as in its definition.
@@ -126,10 +161,18 @@ def _pin(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> None:
         if key not in rows:
             new_rows.append(row)
         elif not is_unchanged:
-            row.save()
-    models.Tool.objects.bulk_create(new_rows)
+            changed_rows.append(row)
     for key in rows.keys() - listed.keys():
-        models.Tool.objects.filter(key=key).update(offered=False)
+        if rows[key].offered:
+            rows[key].offered = False
+            changed_rows.append(rows[key])
+    _update(changed_rows, ["accepted", "quarantined", "rejection", "offered"])
+    return [*rows.values(), *new_rows]
+
+
+def _update(rows: list[models.Tool], fields: list[str]) -> None:
+    """Store these fields of existing rows. An upsert is several times faster than Django's `bulk_update`."""
+    models.Tool.objects.bulk_create(rows, BATCH, update_conflicts=True, update_fields=fields, unique_fields=["key"])
 
 
 def _is_trusted(snapshot: ConfigSnapshot, row: models.Tool, item: OfferedTool, servers: set[str]) -> bool:
@@ -172,6 +215,8 @@ def included(upstream: str, spec: UpstreamSpec, offered: list[Json]) -> dict[str
 
 
 def _same(one: OfferedTool | None, other: OfferedTool | None) -> bool:
+    if one is None or other is None:
+        return one is other
     return jsontext.canonical(one) == jsontext.canonical(other)
 
 
@@ -247,10 +292,11 @@ def drop_unused_verdicts(snapshot: ConfigSnapshot) -> None:
     models.Verdict.objects.exclude(name__in=used).delete()
 
 
-def rebuild(snapshot: ConfigSnapshot, upstream: str) -> None:
+def rebuild(snapshot: ConfigSnapshot, upstream: str, rows: list[models.Tool] | None = None) -> None:
     """Give each of an upstream's tools its listed name and its manifest, under this configuration."""
     spec = snapshot.upstreams[upstream]
-    rows = list(models.Tool.objects.filter(upstream=upstream))
+    if rows is None:
+        rows = list(models.Tool.objects.filter(upstream=upstream))
     start = resource_access.prefix(snapshot, upstream)
     others = models.Tool.objects.exclude(upstream__in=[upstream, "dynamic"]).values_list("name", flat=True)
     listed = tool_names.assign(
@@ -266,16 +312,20 @@ def rebuild(snapshot: ConfigSnapshot, upstream: str) -> None:
         if row.accepted
     }
     store(manifests.items())
+    changed_rows = []
     for row in rows:
         values = {
             "name": listed[row.key],
             "manifest_id": manifests[row.key].id if row.accepted else None,
             "check_name": (row.accepted or {}).get("check", ""),
         }
-        if any(getattr(row, name) != value for name, value in values.items()):
-            models.Tool.objects.filter(key=row.key).update(**values)
-        if values["check_name"] and row.offered:
-            models.Verdict.objects.get_or_create(name=values["check_name"])
+        if not row._state.adding and any(getattr(row, name) != value for name, value in values.items()):
+            changed_rows.append(row)
+        vars(row).update(values)
+    _update(changed_rows, ["name", "manifest", "check_name"])
+    models.Tool.objects.bulk_create([row for row in rows if row._state.adding], BATCH)
+    for check in {row.check_name for row in rows if row.check_name and row.offered}:
+        models.Verdict.objects.get_or_create(name=check)
     drop_unused_verdicts(snapshot)
 
 
@@ -318,7 +368,9 @@ def manifest_of(
 def store(manifests: Iterable[tuple[str, Manifest]]) -> None:
     """Store the manifests that are new, each with its tool's key. Stored ones are never changed or deleted."""
     by_id = {manifest.id: (key, manifest) for key, manifest in manifests}
-    known = models.Manifest.objects.only("id").in_bulk(by_id)
+    ids = list(by_id)
+    stored = models.Manifest.objects.values_list("id", flat=True)
+    known = {id for start in range(0, len(ids), BATCH) for id in stored.filter(id__in=ids[start : start + BATCH])}
     new = [
         models.Manifest(
             id=id, tool_key=key, definition=m.definition, effect=m.effect, deadline=m.deadline, binding=m.binding,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple, Required, TypedDict
@@ -209,9 +209,17 @@ class ConfigSnapshot:
     tools_generation: int = -1  # A snapshot that is loaded at the same one has the same `tools`.
     # Values derived from a snapshot are cached on it or under its serial, so they can never be stale.
     serial: int = field(default_factory=itertools.count().__next__, init=False)  # a key for caches kept elsewhere
+    # Likewise, for what depends on the fields above alone, and not on credentials or people.
+    content_serial: int = field(default_factory=itertools.count().__next__, init=False)
     known_available: set[tuple[object, ...]] = field(default_factory=set, init=False, repr=False)  # see `check_live`
     _groups_of: dict[str, tuple[str, ...]] = field(default_factory=dict, init=False, repr=False)
     _rules_for: dict[tuple[str, str], tuple[Rule, ...]] = field(default_factory=dict, init=False, repr=False)
+
+    def follow(self, earlier: "ConfigSnapshot") -> None:
+        """Take an earlier snapshot's `content_serial` if only the generation differs, as after a key is revoked."""
+        names = (one.name for one in fields(self) if one.init and one.name not in ("generation", "tools"))
+        if self.tools is earlier.tools and all(getattr(self, name) == getattr(earlier, name) for name in names):
+            object.__setattr__(self, "content_serial", earlier.content_serial)
 
     @cached_property
     def group_names(self) -> tuple[str, ...]:

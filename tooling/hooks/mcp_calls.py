@@ -37,7 +37,7 @@ _names: Cache[frozenset[str]] = Cache("comparable_tool_names", 2)
 def is_gateway_call(snapshot: ConfigSnapshot, hook: Hook) -> bool:
     """Return whether a hook is for one of the gateway's MCP tools, which are judged when they are called."""
     name = arguments.gateway_tool(hook)
-    return name is not None and name in _names.make(snapshot.serial, lambda: _comparable_names(snapshot))
+    return name is not None and name in _names.make(snapshot.content_serial, lambda: _comparable_names(snapshot))
 
 
 def _comparable_names(snapshot: ConfigSnapshot) -> frozenset[str]:

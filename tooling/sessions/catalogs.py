@@ -29,7 +29,7 @@ def decide(snapshot: ConfigSnapshot, view: visibility.View) -> Catalog:
         own_tools = own_scope, tuple(expires is not None and expires <= now for expires in expiries)
     granted = snapshot.agents[view.agent].groups if view.agent in snapshot.agents else ()
     key = (
-        snapshot.serial,
+        snapshot.content_serial,
         view.agent,
         jsontext.canonical(list(view.activations.items())),
         view.parent and view.parent.id,

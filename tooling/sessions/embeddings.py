@@ -167,8 +167,8 @@ class Embedder:
     def _update(self, model: "EmbeddingModel") -> None:
         """Read or compute the vectors that are missing. With none missing, this makes no query."""
         snapshot = snapshot_store.get_cached()
-        if snapshot.serial != self._current[0]:
-            self._current = snapshot.serial, texts_of(snapshot)
+        if snapshot.content_serial != self._current[0]:
+            self._current = snapshot.content_serial, texts_of(snapshot)
         needed = self._current[1] | self._requested
         if time.monotonic() >= self._renew_at:
             self._renew(model, needed)

@@ -62,7 +62,7 @@ async def read_query(text: str) -> Query:
 
 def rank(snapshot: ConfigSnapshot, catalog: Catalog, query: Query) -> Ranking:
     """Return the granted tools that match. The caller must check that each may be used now."""
-    index = _by_catalog.make((snapshot.serial, catalog.id), lambda: _index(snapshot, catalog))
+    index = _by_catalog.make((snapshot.content_serial, catalog.id), lambda: _index(snapshot, catalog))
     scores = index.words.scores(query.text)
     semantic = False
     if query.vector is not None and (vectors := index.vectors()):

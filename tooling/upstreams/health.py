@@ -174,7 +174,9 @@ async def _sync(snapshot: ConfigSnapshot, upstream: str, timeout: float) -> None
     # As JSON will store it, so that a tuple or a NaN does not look like a change at every sync.
     offered = await asyncio.to_thread(lambda: list(map(redactor.redact_tool, jsontext.loads(jsontext.encode(offered)))))
     stored_offer = redactor.redact_prose(offer._asdict())
-    await concurrency.run_db(registry.sync, upstream, route_digest(spec), offered, stored_offer)
+    listing = upstream, route_digest(spec), offered, stored_offer
+    if not await concurrency.run_db(registry.sync_if_unchanged, *listing):
+        await concurrency.run_db_slow(registry.sync, *listing)
     for name in {item.get("check", "") for item in offered} - {""}:
         concurrency.spawn(probe(name))
 
