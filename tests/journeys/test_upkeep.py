@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import psycopg
 import pytest
+from mcp.client.oauth import StoreKey
 
 from tests.support.cluster import Cluster, on_another_host
 from tests.support.server import PYTHON_TOOLS, Toolcrib, stdio_upstream, until
@@ -74,9 +75,7 @@ def test_sealing_and_oauth_records_do_not_wait_for_a_change_of_configuration(pai
 
 
 def store_an_oauth_record():
-    from mcp.client.oauth import StoreKey
-
-    return concurrency.run(TokenStore().compare_and_set(KEY, None, "{}", None))
+    return concurrency.run(TokenStore().compare_and_set(StoreKey("pending_authorization", id="a"), None, "{}", None))
 
 
 def test_a_revoked_key_or_a_new_approver_reloads_no_tool(pair):
