@@ -75,7 +75,9 @@ def test_sealing_and_oauth_records_do_not_wait_for_a_change_of_configuration(pai
 
 
 def store_an_oauth_record():
-    return concurrency.run(TokenStore().compare_and_set(StoreKey("pending_authorization", id="a"), None, "{}", None))
+    return concurrency.run(
+        TokenStore().compare_and_set(StoreKey(kind="pending_authorization", id="a"), None, "{}", None)
+    )
 
 
 def test_a_revoked_key_or_a_new_approver_reloads_no_tool(pair):

@@ -217,9 +217,13 @@ class ConfigSnapshot:
 
     def follow(self, earlier: "ConfigSnapshot") -> None:
         """Take an earlier snapshot's `content_serial` if only the generation differs, as after a key is revoked."""
-        names = (one.name for one in fields(self) if one.init and one.name not in ("generation", "tools"))
-        if self.tools is earlier.tools and all(getattr(self, name) == getattr(earlier, name) for name in names):
+        if self.tools is earlier.tools and self._content() == earlier._content():
             object.__setattr__(self, "content_serial", earlier.content_serial)
+
+    def _content(self) -> list[object]:
+        apart = ("generation", "tools", "rules")
+        plain = [getattr(self, one.name) for one in fields(self) if one.init and one.name not in apart]
+        return [*plain, *((rule.name, rule.version, rule.spec) for rule in self.rules)]
 
     @cached_property
     def group_names(self) -> tuple[str, ...]:
