@@ -1,4 +1,4 @@
-"""The CPU of short commands, and the time of an edit's preview and of pages with large values.
+"""The CPU of short commands, of an edit's preview and of pages with large values.
 
 python -m tests.benchmarks.commands [--beside OLD_CHECKOUT]
 """
@@ -13,7 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks.catalogs import offering, timed
+import psutil
+
+from tests.benchmarks.catalogs import offering
 from tests.support.server import ROOT, Toolcrib, stdio_upstream
 
 RUNS = 5
@@ -42,9 +44,14 @@ def commands(checkouts):
             print(f"toolcrib {' '.join(words)}: {now:.2f} s of CPU{beside}")
 
 
-def report(title, request):
-    size = len(request().raise_for_status().content)
-    print(f"{title}: {statistics.median(timed(request) for _ in range(RUNS)):,.0f} ms, {size / 1000:,.0f} kB")
+def report(title, server, request):
+    """Print the server's CPU for a request: the first time, and the median of the next."""
+    process, times = psutil.Process(server.process.pid), []
+    for _ in range(4):
+        before = sum(process.cpu_times()[:2])
+        size = len(request().raise_for_status().content)
+        times.append(sum(process.cpu_times()[:2]) - before)
+    print(f"{title}: {times[0]:.2f} s of CPU, then {statistics.median(times[1:]):.2f} s; {size / 1000:,.0f} kB")
 
 
 def previews():
@@ -59,7 +66,7 @@ def previews():
             ("a tool", "/edit/tool/many_t1", {"effect": "read", "version": 0}),
         ):
             data = form | {"preview": "1", "disclosure": "full", "refresh": "manual", "on_unknown": "block"}
-            report(f"Preview of {title}", lambda path=path, data=data: console.post(path, data=data))
+            report(f"Preview of {title}", server, lambda path=path, data=data: console.post(path, data=data))
 
 
 def rows(megabytes):
@@ -86,16 +93,18 @@ def pages():
                 ("Their session's timeline", f"/sessions/{session.id}/timeline"),
                 ("The list of receipts", "/receipts"),
             ):
-                report(title, lambda path=path: console.get(path))
+                report(title, server, lambda path=path: console.get(path))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", type=Path, help="another checkout, whose commands are run in turn with these")
+    parser.add_argument("--only", choices=["commands", "previews", "pages"])
     options = parser.parse_args()
-    commands([ROOT, *filter(None, [options.beside])])
-    previews()
-    pages()
+    checkouts = [ROOT, *filter(None, [options.beside])]
+    for name, part in {"commands": lambda: commands(checkouts), "previews": previews, "pages": pages}.items():
+        if options.only in (None, name):
+            part()
 
 
 if __name__ == "__main__":
