@@ -196,3 +196,12 @@ def test_targets_are_suggested_from_names_and_formats():
     properties = {"recipients": text, "subject": text, "hook": {"format": "uri"}, "files": files}
     properties["notify_user"] = {"type": "boolean"}
     assert values.suggested_targets({"properties": properties}) == ["recipients", "hook", "files.file_id"]
+
+
+def test_dropping_the_plain_parts_of_arguments_loses_no_link_or_address():
+    rows = [{"id": 1.5, "name": "plain"}, {"ann@example.com": 1}, ["x", "see https://a.example/b"], "//host\n/x", "h:"]
+    arguments = {"rows": rows, "body": "none here", "site": "www\u3002example\u3002com"}
+    found = values.find_in_arguments(arguments, ())
+    assert len(found) >= 3
+    assert values.find_in_arguments(values.without_plain_parts(arguments), ()) == found
+    assert values.without_plain_parts({"rows": rows[:1]}) is None

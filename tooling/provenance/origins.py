@@ -107,7 +107,7 @@ def explain_receipt(snapshot: ConfigSnapshot, receipt: Receipt) -> Provenance:
     """
     stored: Provenance | None = receipt.provenance
     if stored is None:
-        arguments = receipt.arguments
+        arguments = values.without_plain_parts(receipt.arguments) or {}
         stored = trace(snapshot, receipt.session, None, arguments, receipt.created_at).record(arguments)
     origins = [origin.copy() for origin in stored["values"]]
     unsourced = [origin for origin in origins if origin["source"] == From.NOWHERE and origin["value"] != MASK]

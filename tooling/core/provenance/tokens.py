@@ -88,6 +88,10 @@ def addresses(text: str) -> list[str]:
     return [address for word in text.split() if "@" in word for address in _ADDRESS.findall(word)]
 
 
+def may_have_link_or_address(text: str) -> bool:
+    return "." in text or ":" in text or "/" in text or not text.isascii()
+
+
 def is_link(value: str) -> bool:
     return bool(_LINK.fullmatch(value))
 

@@ -81,6 +81,19 @@ def find_in_arguments(arguments: Json, targets: Sequence[str]) -> list[Value]:
     return list(distinct.values())
 
 
+def without_plain_parts(value: Any) -> Any:
+    """Return a value with None for each part that can hold no link or address. It is much quicker to search."""
+    if isinstance(value, str):
+        return value if tokens.may_have_link_or_address(value) else None
+    if isinstance(value, list):
+        items = [without_plain_parts(item) for item in value]
+        return items if any(items) else None
+    if isinstance(value, dict):
+        members = ((key, without_plain_parts(item)) for key, item in value.items())
+        return {key: item for key, item in members if item or tokens.may_have_link_or_address(key)} or None
+    return None
+
+
 def suggested_targets(schema: Any, prefix: str = "") -> list[str]:
     """Return the paths of a tool's arguments that, by their names and formats, say to whom or on what."""
     if not isinstance(schema, dict) or prefix.count(".") > 3:
