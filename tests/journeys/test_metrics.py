@@ -92,7 +92,7 @@ def test_a_flip_drifts_sessions_until_they_refresh(server):
         groups={"office": {"tools": ["py_whoami"], "checks": ["vpn"]}},
         agents={"clerk": {"groups": ["office"]}, "bot": None, "asker": None},
     )
-    server.inside(lambda: [sessions.end(session) for session in models.Session.objects.all()])
+    server.inside(lambda: [end(session) for session in models.Session.objects.all()])
     sessions, before = [server.session("clerk") for _ in range(3)], Scrape(server)
     assert [s.value for name in ("check_passing", "check_flips_total") for s in before.series(name, check="vpn")] == [
         1,
