@@ -99,11 +99,15 @@ def _personal_key(name):
 
 def _labels_and_spent():
     """The sessions that have the label, and what each person's budget will count against their next call."""
-    from tooling.ledger import counters
-    from tooling.models import SessionLabel
+    from tooling.ledger.counters import GIVEN_BACK
+    from tooling.models import BudgetTotal, BudgetUse, SessionLabel
+
+    def spent(key):
+        given_back = BudgetUse.objects.filter(key=key, at=GIVEN_BACK).values_list("amount", flat=True)
+        return (int(BudgetTotal.objects.get(key=key).spent) - sum(given_back)) / 1_000_000
 
     labelled = list(SessionLabel.objects.filter(name=LABEL).values_list("root_id", flat=True))
-    return labelled, {name: counters._spent(f"person/person:{name}", 86400) / 1_000_000 for name in PEOPLE}
+    return labelled, {name: spent(f"person/person:{name}") for name in PEOPLE}
 
 
 def _open_calls(server):
