@@ -13,6 +13,7 @@ from tests.support.server import PYTHON_TOOLS, Toolcrib, free_port, stdio_upstre
 from tests.support.services import Postgres, Redis
 from tooling import models
 from tooling.operations import metrics_store
+from tooling.sessions import end
 from tooling.telemetry import metrics
 
 
