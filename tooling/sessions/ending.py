@@ -56,7 +56,7 @@ def _end_one(session_id: str, actor: str, cause: EndCause) -> None:
             return
         session.ended_at = session.ended_at or timezone.now()
         session.end_cause = cause
-        sql.update(Session, {"ended_at": session.ended_at, "end_cause": cause.value}, id=session.id)
+        sql.update(Session, {"ended_at": session.ended_at, "end_cause": str(cause)}, id=session.id)
         events.record("session.ended", {"cause": "ended" if withdraws else cause}, actor=actor, session_id=session.id)
         transaction.on_commit(functools.partial(lifecycle.wake_listeners, session))
 
