@@ -17,6 +17,7 @@ VALIDATOR = jsonschema_rs.validator_for(SCHEMA)
 
 def examples():
     yield "demo", (ROOT / "console/demo/toolcrib.toml").read_text()
+    yield "coding agent", (ROOT / "docs/examples/coding-agent.toml").read_text()
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))):
         for found in re.finditer(r"```toml\n(.*?)```|<<'?EOF'?\n((?:source|\[).*?)EOF", page.read_text(), re.DOTALL):
             yield page.name, textwrap.dedent(found[1] or found[2])

@@ -98,14 +98,18 @@ def place(folder, file):
     return folder / "home" / file[2:] if file.startswith("~/") else folder / "project" / file
 
 
-def run(client, folder, script, **variables):
-    """Run the application through one conversation, and return the model that it spoke to."""
+def run(client, folder, script, command=None, **variables):
+    """Run the application through one conversation, and return the model that it spoke to.
+
+    `command` replaces the usual one, which lets every tool run.
+    """
     api, prepare = APPLICATIONS[client]
     home, project = folder / "home", folder / "project"
     home.mkdir(exist_ok=True)
     project.mkdir(exist_ok=True)
     with ScriptedModel(api, script) as model:
-        (program, *words), env = prepare(home, model.url)
+        usual, env = prepare(home, model.url)
+        program, *words = command or usual
         env |= {"HOME": str(home), "PATH": os.environ["PATH"], "DO_NOT_TRACK": "1", **variables}
         options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 100}
         done = subprocess.run([PROGRAMS / program, *words], env=env, cwd=project, **options)
