@@ -1,6 +1,5 @@
 """What a person weighs beside a call's arguments: where its values came from, its budgets and its session's labels."""
 
-import re
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,9 +46,8 @@ class BudgetRow(NamedTuple):
 
 
 def _value_row(origin: Origin) -> ValueRow:
-    value = re.escape(tokens.comparable(origin["value"]).removeprefix("link:"))
     passage = origin.get("passage")
-    parts = re.split(rf"(?<![\w@-])({value})(?![\w@-]|\.\w)", passage, flags=re.IGNORECASE) if passage else []
+    parts = tokens.pattern_of(origin["value"]).split(passage) if passage else []
     return ValueRow(origin, *_WORD_AND_TONE[origin["source"]], parts)
 
 

@@ -16,7 +16,7 @@ from console.filters import ReceiptFilters
 from console.presenters import call_outlook, paging, reason_history
 from console.presenters.events import EventSummary
 from tooling.config import snapshot_store
-from tooling.core import ids, jsontext
+from tooling.core import ids, jsontext, tool_names
 from tooling.core.catalog import CatalogEntry
 from tooling.core.errors import RequestError
 from tooling.core.reasons import Reason
@@ -75,7 +75,7 @@ class Finding:
 def _tool_status(catalog_id: str, tool: str) -> ToolStatus:
     """Look a tool up in a catalog, by its listed name or its full name."""
     catalog = catalogs.load(catalog_id)
-    by_full_name = (entry for entry in catalog.entries if entry.key.replace("/", "_", 1) == tool)
+    by_full_name = (entry for entry in catalog.entries if tool_names.full_name(entry.key) == tool)
     if entry := catalog.by_name.get(tool) or next(by_full_name, None):
         return ToolStatus(entry, entry.reason)
     empty = (

@@ -1,6 +1,6 @@
 """The sign-in of `toolcrib connect`, which ends in a personal key for one machine.
 
-A consent stores nothing. Its code is encrypted, and holds the id that the key will have, so it can make only one.
+A consent stores nothing. Its code is encrypted and holds the id that the key will have, so one code makes one key.
 """
 
 import base64
@@ -12,11 +12,10 @@ from cryptography.exceptions import InvalidTag
 from django.conf import settings
 from django.db import IntegrityError, transaction
 
-from tooling.accounts import credentials
+from tooling.accounts import credentials, sign_ins
 from tooling.config import snapshot_store
 from tooling.core import ids
 from tooling.core.errors import RequestError
-from tooling.ledger import events
 from tooling.models import Credential, Person
 from tooling.models.accounts import CredentialKind
 from tooling.runtime import encryption
@@ -55,14 +54,7 @@ def exchange(code: str, verifier: str) -> tuple[Credential, str]:
             key, token = credentials.issue_row(
                 CredentialKind.AGENT, agent, name, label=label, user=name, id=grant["key"]
             )
-            data = {
-                "key": key.id,
-                "agent": agent,
-                "client": key.label,
-                "client_id": CLIENT,
-                "redirect_host": "127.0.0.1",
-            }
-            events.record("sign_in.allowed", data, actor=name, subject=f"users.{name}")
+            sign_ins.record_allowed(key, name, CLIENT, "127.0.0.1")
     except IntegrityError:
         raise RequestError(_REFUSED) from None
     return key, token

@@ -55,8 +55,13 @@ def begin(person: Person, agent: str, *, client_id: str, client_name: str, redir
         SignIn.objects.create(
             credential=key, client_id=client_id, redirect_host=host, code_digest=credentials.digest(code)
         )
-        data = {"key": key.id, "agent": agent, "client": key.label, "client_id": client_id, "redirect_host": host}
-        events.record("sign_in.allowed", data, actor=name, subject=f"users.{name}")
+        record_allowed(key, name, client_id, host)
+
+
+def record_allowed(key: Credential, person: str, client_id: str, host: str) -> None:
+    """Record that a person's consent gave a client this key. `host` is where their browser was sent back to."""
+    data = {"key": key.id, "agent": key.agent, "client": key.label, "client_id": client_id, "redirect_host": host}
+    events.record("sign_in.allowed", data, actor=person, subject=f"users.{person}")
 
 
 def is_usable(sign_in: SignIn) -> bool:

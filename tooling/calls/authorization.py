@@ -65,8 +65,7 @@ async def _authorize(attempt: Attempt, call: CallFacts, now: float) -> Decision:
 
 
 def _reads_labels(attempt: Attempt) -> bool:
-    tool = attempt.snapshot.tools.get(attempt.receipt.tool_key)
-    covering = attempt.snapshot.rules_for(attempt.receipt.agent, tool) if tool else ()
+    covering = attempt.snapshot.rules_for_key(attempt.receipt.agent, attempt.receipt.tool_key)
     return any(rule.mentions("labels") for rule in covering)
 
 

@@ -124,7 +124,7 @@ def _store_first_manifests(snapshot: ConfigSnapshot, upstream: str, offered: lis
     route = route_digest(spec)
     for start in range(0, len(listed), BATCH):
         store(
-            (key, manifest_of(snapshot, key.replace("/", "_", 1), upstream, item, spec, route))
+            (key, manifest_of(snapshot, tool_names.full_name(key), upstream, item, spec, route))
             for key, item in listed[start : start + BATCH]
         )
 
@@ -140,7 +140,7 @@ def _pin(snapshot: ConfigSnapshot, upstream: str, offered: list[Json]) -> list[m
     servers = {_server(row.accepted) for row in rows.values() if row.accepted}
     new_rows, changed_rows = [], []
     for key, item in listed.items():
-        row = rows.get(key) or models.Tool(key=key, upstream=upstream, full_name=key.replace("/", "_", 1))
+        row = rows.get(key) or models.Tool(key=key, upstream=upstream, full_name=tool_names.full_name(key))
         # The first release masked ordinary words too, in a tool's name as well as in its definition.
         pinned = rows.get(key) or rows.get(f"{upstream}/{redactor.mask_everything(key.partition('/')[2])}") or row
         if _equivalent(row.accepted, item):

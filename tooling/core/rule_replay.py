@@ -38,6 +38,11 @@ _TITLES = {
 }
 
 
+def is_truncated(arguments: Json) -> bool:
+    """Return whether the ledger did not keep these arguments whole."""
+    return len(arguments) == 1 and next(iter(arguments)) in TRUNCATION_KEYS
+
+
 class Example(NamedTuple):
     """A call that would be decided differently, as it is shown to a person."""
 
@@ -143,13 +148,13 @@ def _reads_to_replay(snapshots: Sequence[ConfigSnapshot], agent: str, key: str) 
 
 
 def _lacks_arguments(call: Recorded, arguments: Json) -> bool:
-    return MASK in call.arguments or (len(arguments) == 1 and next(iter(arguments)) in TRUNCATION_KEYS)
+    return MASK in call.arguments or is_truncated(arguments)
 
 
 def _unknowable(call: Recorded, arguments: Json, conditions: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Yield each condition that reads something the ledger lacks, with what it reads."""
     masked: list[tuple[str | int, ...]] = masked_paths(arguments) if MASK in call.arguments else []
-    if len(arguments) == 1 and next(iter(arguments)) in TRUNCATION_KEYS:
+    if is_truncated(arguments):
         masked = [()]
     if not masked:
         return

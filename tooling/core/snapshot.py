@@ -238,6 +238,10 @@ class ConfigSnapshot:
         return tuple(tool for tool in self.tools.values() if tool.manifest and tool.manifest.is_hook)
 
     @cached_property
+    def hook_keys(self) -> frozenset[str]:
+        return frozenset(tool.key for tool in self.hook_tools)
+
+    @cached_property
     def function_checks(self) -> frozenset[str]:
         return frozenset(tool.check for tool in self.tools.values() if tool.check)
 
@@ -301,6 +305,11 @@ class ConfigSnapshot:
         """Return the patterns of a group's `exclude` that match a tool."""
         patterns = self.groups[group].exclude if group in self.groups else ()
         return [pattern for pattern in patterns if globs.any_match(tool.full_name, [pattern])]
+
+    def rules_for_key(self, agent: str, tool_key: str) -> tuple[Rule, ...]:
+        """Return `rules_for` the tool with this key, or no rules if there is no such tool."""
+        tool = self.tools.get(tool_key)
+        return self.rules_for(agent, tool) if tool else ()
 
     def rules_for(self, agent: str, tool: Tool) -> tuple[Rule, ...]:
         """Return the rules that cover this agent and tool, whatever their conditions.

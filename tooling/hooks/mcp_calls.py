@@ -41,8 +41,9 @@ def is_gateway_call(snapshot: ConfigSnapshot, hook: Hook) -> bool:
 
 
 def _comparable_names(snapshot: ConfigSnapshot) -> frozenset[str]:
-    hook_keys = {tool.key for tool in snapshot.hook_tools}
-    return frozenset(arguments.comparable(tool.name) for key, tool in snapshot.tools.items() if key not in hook_keys)
+    return frozenset(
+        arguments.comparable(tool.name) for key, tool in snapshot.tools.items() if key not in snapshot.hook_keys
+    )
 
 
 def _fingerprint(key: Credential, user: str, tool: str, sent: Any) -> str:
@@ -131,7 +132,7 @@ def _take_announcement(listing: Session, fingerprint: str, call_id: str | None) 
 
 def _follow(conversation: Conversation, listing: Session) -> Session:
     """Give the conversation's session the tools that its application has listed, and keep those that are its own."""
-    hook_keys = {tool.key for tool in snapshot_store.get_fresh().hook_tools}
+    hook_keys = snapshot_store.get_fresh().hook_keys
 
     def is_own(entry: CatalogEntry) -> bool:
         return entry.key in hook_keys or entry.key.startswith("dynamic/session:")

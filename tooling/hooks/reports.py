@@ -77,8 +77,7 @@ async def _outcome_changes(receipt: Receipt, conversation: Conversation, hook: H
 
 async def _masks(attempt: Attempt) -> frozenset[str]:
     """Return the kinds to mask in a reported result. If the call would now be refused, no condition narrows them."""
-    tool = attempt.snapshot.tools.get(attempt.receipt.tool_key)
-    rules = attempt.snapshot.rules_for(attempt.receipt.agent, tool) if tool else ()
+    rules = attempt.snapshot.rules_for_key(attempt.receipt.agent, attempt.receipt.tool_key)
     kinds: frozenset[str] = frozenset(kind for rule in rules for kind in rule.spec.mask)
     if not kinds:
         return kinds

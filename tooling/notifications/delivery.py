@@ -70,7 +70,7 @@ def send_test(name: str, person: Person) -> None:
         if not Notice.objects.select_for_update(no_key=True).filter(name=name).first():
             raise NotFound("There is no such notification channel.")
         message = {"type": "test", "timestamp": timezone.now().isoformat(), "data": data}
-        [delivery] = outbox.enqueue(name, [message], keep_pending=True)
+        [delivery] = outbox.enqueue(name, [message])
         events.record("notice.tested", {"delivery": delivery.id}, actor=person.username, subject=f"notices.{name}")
     task_queue.enqueue(Task.SEND_NOTIFICATION, delivery.id)
 

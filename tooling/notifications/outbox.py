@@ -133,15 +133,17 @@ def _call_data(snapshot: ConfigSnapshot, receipt: Receipt, *, held: bool) -> Jso
     return data
 
 
-def enqueue(name: str, messages: list[Json], *, keep_pending: bool = False) -> list[Delivery]:
-    """Create a delivery for each message, and trim the channel's log to `LOG_ROWS`.
-
-    `keep_pending` is for a channel that takes kinds of event, whose log can fill between two attempts at a delivery.
-    """
-    return _store(name, [Delivery(id=ids.new("dlv"), notice_id=name, message=m) for m in messages], keep_pending)
+def enqueue(name: str, messages: list[Json]) -> list[Delivery]:
+    """Create a delivery for each message. None is folded into a digest."""
+    deliveries = [Delivery(id=ids.new("dlv"), notice_id=name, message=message) for message in messages]
+    return _store(name, deliveries, keep_pending=True)
 
 
 def _store(name: str, deliveries: list[Delivery], keep_pending: bool) -> list[Delivery]:
+    """Save the deliveries, and trim the channel's log to `LOG_ROWS`.
+
+    `keep_pending` is for a channel that takes kinds of event, whose log can fill between two attempts at a delivery.
+    """
     made = Delivery.objects.bulk_create(deliveries)
     log = Delivery.objects.filter(notice=name).order_by("-id")
     for first_too_old in log.values_list("id", flat=True)[LOG_ROWS : LOG_ROWS + 1]:

@@ -27,4 +27,4 @@ def collect(name: str, spec: NotificationSpec) -> None:
         moved = exists and NoticeCursor.objects.filter(notice=name, through=cursor.through).update(through=through)
         if moved and items:
             messages = [{"type": item["kind"], "timestamp": item["at"], "data": item} for item in items]
-            outbox.enqueue(name, messages, keep_pending=True)
+            outbox.enqueue(name, messages)

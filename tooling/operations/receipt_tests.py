@@ -10,7 +10,7 @@ from tooling.core.builtin_tools import BUILTINS
 from tooling.core.jsontext import Json
 from tooling.core.policy_test_tools import DYNAMIC
 from tooling.core.receipt_states import Effect, State
-from tooling.core.rule_replay import TRUNCATION_KEYS
+from tooling.core.rule_replay import is_truncated
 from tooling.core.rules import Rule
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.ledger import counters
@@ -64,8 +64,7 @@ def draft(snapshot: ConfigSnapshot, receipt: Receipt) -> Draft | None:
 
 def _facts_read(snapshot: ConfigSnapshot, receipt: Receipt, comments: list[str]) -> Json:
     """Return the call's provenance, time and budgets as of its arrival, as far as they matter. Add to `comments`."""
-    tool = snapshot.tools.get(receipt.tool_key)
-    covering = snapshot.rules_for(receipt.agent, tool) if tool else ()
+    covering = snapshot.rules_for_key(receipt.agent, receipt.tool_key)
     facts: Json = {}
     if receipt.provenance:
         facts["traced"] = receipt.provenance["traced"]
@@ -130,7 +129,7 @@ def _arguments(receipt: Receipt) -> tuple[Json, list[str]]:
     """Return the arguments that the agent sent, as far as they are known, and a sentence for what is not."""
     edit = (receipt.approval or {}).get("edit")
     arguments = edit["original"] if edit else receipt.arguments
-    if len(arguments) == 1 and next(iter(arguments)) in TRUNCATION_KEYS:
+    if is_truncated(arguments):
         return {}, ["The ledger did not keep the arguments whole. Add those that the rules read."]
     if validation.unsendable(arguments):
         return {}, ["The arguments were not valid JSON text. Add those that the rules read."]

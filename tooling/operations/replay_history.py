@@ -17,7 +17,7 @@ from tooling.core.provenance.values import Kind
 from tooling.core.receipt_states import State
 from tooling.core.redaction import MASK
 from tooling.core.replay_simulation import Recorded
-from tooling.core.rule_replay import TRUNCATION_KEYS
+from tooling.core.rule_replay import is_truncated
 from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import Conversation, Event, Receipt, Session, SessionLabel, ValueSource
 from tooling.provenance import sources
@@ -75,7 +75,7 @@ class LedgerHistory:
         targets = snapshot.targets_of(call.tool_key)
         if targets is None:
             return [False]
-        if len(arguments) == 1 and next(iter(arguments)) in TRUNCATION_KEYS:
+        if is_truncated(arguments):
             return _EITHER
         needed = [value for value in values.find_in_arguments(arguments, targets) if value.kind != Kind.ADDRESS]
         shown = [value.token for value in needed if MASK[:-1] not in value.text]  # A link loses its last bracket.

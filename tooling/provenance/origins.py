@@ -1,6 +1,5 @@
 """Say where each target, link and address of a call came from."""
 
-import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from enum import StrEnum
@@ -139,6 +138,6 @@ def _earlier_results(receipt: Receipt) -> Iterator[tuple[Receipt, str]]:
 def _passage(text: str, value: str, sent: str) -> str:
     """Return the text around a value, unless the result only repeats what its call was sent."""
     wanted = tokens.comparable(value).removeprefix("link:")
-    pattern = re.compile(rf"(?<![\w@-]){re.escape(wanted)}(?![\w@-]|\.\w)", re.IGNORECASE)
+    pattern = tokens.pattern_of(value)
     found = pattern.search(text) if wanted and wanted.lower() in text.lower() and not pattern.search(sent) else None
     return text[max(found.start() - PASSAGE_CHARACTERS, 0) : found.end() + PASSAGE_CHARACTERS] if found else ""

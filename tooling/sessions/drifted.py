@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tooling.config import snapshot_store
-from tooling.core import diff, jsontext
+from tooling.core import diff, jsontext, tool_names
 from tooling.core.catalog import Catalog, CatalogEntry
 from tooling.core.errors import Conflict, NotFound
 from tooling.core.snapshot import upstream_check
@@ -20,7 +20,7 @@ class Drifted(NamedTuple):
         """Return whether one of the changes is of this tool, of this upstream's tools, or due to this check."""
         entries = (entry for change in self.changes for entry in (change.before, change.after) if entry)
         return any(
-            tool in ("", entry.name, entry.key.replace("/", "_", 1))
+            tool in ("", entry.name, tool_names.full_name(entry.key))
             and upstream in ("", entry.key.partition("/")[0])
             and check in ("", _check_behind(entry))
             for entry in entries

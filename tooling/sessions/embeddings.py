@@ -68,13 +68,12 @@ def load_model() -> Loaded:
 
 def texts_of(snapshot: ConfigSnapshot) -> set[str]:
     """Return the texts of every current tool and group."""
-    hook_keys = {tool.key for tool in snapshot.hook_tools}
     documents = (
         search.Document.of(
             tool.name, tool.manifest.definition if tool.manifest else {}, (), snapshot.setting(tool).keywords
         )
         for tool in snapshot.tools.values()
-        if tool.key not in hook_keys
+        if tool.key not in snapshot.hook_keys
     )
     groups = (search.group_text(spec.description, spec.keywords) for spec in snapshot.groups.values())
     return {*(document.summary for document in documents), *filter(None, groups)}

@@ -73,14 +73,13 @@ def rank(snapshot: ConfigSnapshot, catalog: Catalog, query: Query) -> Ranking:
 
 def _index(snapshot: ConfigSnapshot, catalog: Catalog) -> _CatalogIndex:
     """Return a catalog's index. It holds granted tools alone, so no ranking reveals the others."""
-    hook_keys = {tool.key for tool in snapshot.hook_tools}
     entries = [
         entry
         for entry in sorted(catalog.entries, key=lambda entry: entry.key)
         if entry.groups
         and entry.reason.code not in ("not_delegated", "shadowed")
         and catalog.by_name[entry.name] is entry
-        and entry.key not in hook_keys
+        and entry.key not in snapshot.hook_keys
     ]
     groups = {name: (snapshot.group(name).description, *snapshot.group(name).keywords) for name in catalog.groups}
     keywords = {key: tuple(words) for key, tool in snapshot.tools.items() if (words := snapshot.setting(tool).keywords)}

@@ -170,7 +170,7 @@ async def request(
     timeout: float,
     caller: ClientInfo | None = None,
     input_schema: Json | None = None,
-    before_sending: Callable[[], Awaitable[None]] | None = None,
+    before_sending: BeforeSending | None = None,
 ) -> Json:
     """Send one request for a session. `before_sending` is awaited just before it leaves, and may raise to stop it."""
     scope = await _scope_here(snapshot, upstream, session_id)

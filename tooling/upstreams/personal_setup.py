@@ -77,11 +77,15 @@ def listed(person: Person) -> list[ConnectionStatus]:
     return [_status(snapshot, person, upstream) for upstream in sorted(_offered(snapshot, person))]
 
 
+def _require_offered(snapshot: ConfigSnapshot, person: Person, upstream: str) -> None:
+    if upstream not in _offered(snapshot, person):
+        raise NotFound("There is no such upstream that takes your own credentials.")
+
+
 def _snapshot_with(person: Person, upstream: str) -> ConfigSnapshot:
     """Return the current snapshot, or raise unless the person can connect to this upstream in it."""
     snapshot = snapshot_store.get_fresh()
-    if upstream not in _offered(snapshot, person):
-        raise NotFound("There is no such upstream that takes your own credentials.")
+    _require_offered(snapshot, person, upstream)
     try:
         personal.address(snapshot, upstream)
     except AttemptError as failure:
@@ -187,8 +191,7 @@ def _delete(person: Person, upstream: str, keeping: str = "") -> PersonalConnect
 
 def disconnect(person: Person, upstream: str) -> None:
     """Delete a person's credentials for an upstream. Doing so twice does no harm."""
-    if upstream not in _offered(snapshot_store.get_fresh(), person):
-        raise NotFound("There is no such upstream that takes your own credentials.")
+    _require_offered(snapshot_store.get_fresh(), person, upstream)
     with transaction.atomic():
         if _delete(person, upstream):
             personal.record("removed", upstream, person.username, person.username)

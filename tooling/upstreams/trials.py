@@ -9,7 +9,7 @@ from django.db import transaction
 from mcp.client.oauth import InMemoryOAuthStore
 
 from tooling.config import registry, snapshot_store
-from tooling.core import config_validation, endpoints, secret_detection
+from tooling.core import config_validation, endpoints, secret_detection, tool_names
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.errors import Forbidden
 from tooling.core.jsontext import Json
@@ -90,7 +90,7 @@ def _run(snapshot: ConfigSnapshot, route: Route, spec: UpstreamSpec, actor: str)
     tools = []
     for key, item in registry.included(route.name, spec, offered).items():
         name = item["definition"]["name"]
-        manifest = registry.manifest_of(snapshot, key.replace("/", "_", 1), route.name, item, spec, "")
+        manifest = registry.manifest_of(snapshot, tool_names.full_name(key), route.name, item, spec, "")
         tools.append(_described(route, spec, manifest, tags.get(name, [])))
     counts = Counter(tag for own in tags.values() for tag in set(own))
     return Trial(spec, tools, len(offered) - len(tools), sorted(counts.items()))

@@ -11,9 +11,9 @@ from django.views.decorators.csrf import csrf_exempt
 
 from console.laptop import archive
 from console.views.base import PUBLIC, PageRequest, page
+from console.views.oauth import protocol
 from tooling.accounts import credentials, machine_keys
 from tooling.config import snapshot_store
-from tooling.core import jsontext
 from tooling.core.errors import RequestError
 from tooling.core.roles import Right
 from tooling.telemetry import metrics
@@ -76,12 +76,7 @@ def key(request: PageRequest) -> HttpResponse:
 
 
 def _code_and_verifier(request: PageRequest) -> tuple[str, str]:
-    try:
-        is_readable = request.content_type == "application/json" and len(request.body) <= MAX_BODY_BYTES
-        body = jsontext.loads(request.body) if is_readable else None
-    except ValueError:
-        body = None
-    match body:
+    match protocol.json_body(request, MAX_BODY_BYTES):
         case {"code": str(code), "code_verifier": str(verifier)}:
             return code, verifier
     raise RequestError("Send a JSON object with `code` and `code_verifier`.")

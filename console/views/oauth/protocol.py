@@ -84,12 +84,17 @@ def register(request: PageRequest) -> HttpResponse:
     return JsonResponse(answer, status=201)
 
 
-def _metadata(request: PageRequest) -> jsontext.Json:
+def json_body(request: PageRequest, max_bytes: int) -> object:
+    """Return the request's parsed body, or None if it is not JSON or is past the limit."""
     try:
-        is_readable = request.content_type == "application/json" and len(request.body) <= MAX_METADATA_BYTES
-        metadata = jsontext.loads(request.body) if is_readable else None
+        is_readable = request.content_type == "application/json" and len(request.body) <= max_bytes
+        return jsontext.loads(request.body) if is_readable else None
     except ValueError:
-        metadata = None
+        return None
+
+
+def _metadata(request: PageRequest) -> jsontext.Json:
+    metadata = json_body(request, MAX_METADATA_BYTES)
     if not isinstance(metadata, dict):
         raise RequestError("Send one JSON object of at most 16 KiB, as application/json.")
     return metadata

@@ -121,6 +121,12 @@ def comparable(value: str) -> str:
     return value.translate(_ASCII_LOWER) if value.isalpha() or is_address(value) else value
 
 
+def pattern_of(value: str) -> re.Pattern[str]:
+    """Return a pattern that finds the value as a whole token of a text, in any case, and captures it."""
+    wanted = re.escape(comparable(value).removeprefix("link:"))
+    return re.compile(rf"(?<![\w@-])({wanted})(?![\w@-]|\.\w)", re.IGNORECASE)
+
+
 def split(text: str) -> Iterator[str]:
     """Yield the comparable form of each whole token of a text. A quoted phrase is a token too."""
     text = _SLACK_LINK.sub(r" \1 ", MARKER.sub(_MASKED, text))  # A Slack link's label is often a part of the link.

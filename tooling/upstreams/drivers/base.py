@@ -2,7 +2,6 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,9 +16,7 @@ from tooling.models import Receipt
 from tooling.provenance.origins import Trace
 from tooling.runtime import clock, large_values
 from tooling.upstreams.client_info import ClientInfo
-from tooling.upstreams.mcp import Route
-
-BeforeSending = Callable[[], Awaitable[None]]
+from tooling.upstreams.mcp import BeforeSending, Route
 
 
 @dataclass

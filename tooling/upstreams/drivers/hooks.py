@@ -4,8 +4,8 @@ from tooling.core.errors import NotSent
 from tooling.core.hooks import tools
 from tooling.core.jsontext import Json
 from tooling.core.snapshot import Offer
-from tooling.upstreams.drivers.base import Attempt, BeforeSending, Driver, ToolListing
-from tooling.upstreams.mcp import Route
+from tooling.upstreams.drivers.base import Attempt, Driver, ToolListing
+from tooling.upstreams.mcp import BeforeSending, Route
 
 
 class HooksDriver(Driver):

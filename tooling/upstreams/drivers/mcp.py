@@ -20,8 +20,8 @@ from tooling.telemetry import spans
 from tooling.upstreams import connections, forwarding
 from tooling.upstreams.back_channel import BackChannel
 from tooling.upstreams.client_info import NOT_ATTACHED
-from tooling.upstreams.drivers.base import Attempt, BeforeSending, Driver, ToolListing
-from tooling.upstreams.mcp import Route, StillStarting, is_question
+from tooling.upstreams.drivers.base import Attempt, Driver, ToolListing
+from tooling.upstreams.mcp import BeforeSending, Route, StillStarting, is_question
 
 # Errors that a client acts on, which it could not if they came as a failed tool's text.
 FOR_THE_CLIENT = (MISSING_REQUIRED_CLIENT_CAPABILITY, URL_ELICITATION_REQUIRED)

@@ -26,14 +26,20 @@ from tooling.runtime import large_values
 from tooling.runtime.http_client import RedirectRefused
 from tooling.telemetry import spans
 from tooling.upstreams import connections
-from tooling.upstreams.drivers.base import Attempt, BeforeSending, Driver, ToolListing
-from tooling.upstreams.mcp import Route
+from tooling.upstreams.drivers.base import Attempt, Driver, ToolListing
+from tooling.upstreams.mcp import BeforeSending, Route
 from tooling.upstreams.mcp.context import CONNECT_SECONDS, CheckFailed, RequestContext, SendGuard
 from tooling.upstreams.mcp.oauth import Grants
-from tooling.upstreams.mcp.sender import Sender, read_body, status_error
+from tooling.upstreams.mcp.sender import (
+    ERROR_BODY_SECONDS,
+    PERSONAL_CREDENTIALS_NEEDED,
+    Sender,
+    configured_headers,
+    read_body,
+    status_error,
+)
 
 LIST_SECONDS = 60
-ERROR_BODY_SECONDS = 2.0
 
 
 class _LastRead(NamedTuple):
@@ -88,7 +94,7 @@ class OpenApiDriver(Driver):
             route = replace(
                 route, spec=route.spec.model_copy(update={"headers": {}, "oauth": None, "per_person": False})
             )
-        headers = _headers(route)
+        headers = configured_headers(route)
         headers["Accept"] = "application/json, application/yaml, */*;q=0.8"
         if etag:
             headers["If-None-Match"] = etag
@@ -100,7 +106,7 @@ class OpenApiDriver(Driver):
             if response.status == 304 and etag:
                 return None, etag
             if response.status in (401, 403) and route.spec.per_person:
-                raise SignInNeeded("The upstream wants a person's own credentials.")
+                raise SignInNeeded(PERSONAL_CREDENTIALS_NEEDED)
             if response.status >= 300:
                 raise Unreadable(f"could not be fetched: its address answered with HTTP {response.status}.")
             return await read_body(response, limits.DESCRIPTION_BYTES), response.headers.get("ETag")
@@ -128,7 +134,7 @@ class OpenApiDriver(Driver):
         request = _build(attempt)
         headers = CIMultiDict(request.headers)
         headers.setdefault("Accept", "application/json, */*;q=0.8")
-        headers.update(_headers(route))
+        headers.update(configured_headers(route))
         if traceparent := spans.traceparent():
             headers["traceparent"] = traceparent
         body = request.body
@@ -146,7 +152,7 @@ class OpenApiDriver(Driver):
             if response.status < 300 or response.status == 304:
                 return await _received(response)
             if response.status == 401 and route.spec.per_person:
-                raise SignInNeeded("The upstream wants a person's own credentials.")
+                raise SignInNeeded(PERSONAL_CREDENTIALS_NEEDED)
             message = ""
             with suppress(NoAnswer, TimeoutError):
                 async with asyncio.timeout(ERROR_BODY_SECONDS):
@@ -181,16 +187,11 @@ def _read(spec: UpstreamSpec, content: bytes, etag: str | None, last: _LastRead 
     digest = hashlib.sha256(content).digest()
     if last and last.digest == digest:
         return last._replace(etag=etag)
-    from tooling.core.openapi import (
-        operations,  # The parser is slow to import, and most installations have no use for it.
-    )
+    # The parser is slow to import, and most installations have no use for it.
+    from tooling.core.openapi import operations
 
     listing = operations.list_tools(content, spec)
     return _LastRead(spec, digest, etag, ToolListing(listing.tools, Offer(capabilities={"routes": listing.routes})))
-
-
-def _headers(route: Route) -> CIMultiDict[str]:
-    return CIMultiDict((name, value.strip()) for name, value in route.spec.headers.items())
 
 
 def _build(attempt: Attempt) -> requests.HttpRequest:

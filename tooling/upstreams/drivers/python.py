@@ -27,9 +27,9 @@ from tooling.core.snapshot import Offer
 from tooling.core.tool_definitions import are_equivalent
 from tooling.core.validation import place
 from tooling.upstreams import connections, probes, python_modules
-from tooling.upstreams.drivers.base import Attempt, BeforeSending, Driver, ToolListing
+from tooling.upstreams.drivers.base import Attempt, Driver, ToolListing
 from tooling.upstreams.drivers.tool_state import StateLease
-from tooling.upstreams.mcp import Route
+from tooling.upstreams.mcp import BeforeSending, Route
 
 log = logging.getLogger(__name__)
 

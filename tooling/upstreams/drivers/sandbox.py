@@ -11,7 +11,8 @@ from tooling.core.validation import Validator
 from tooling.runtime import sandbox
 from tooling.runtime.cache import Cache
 from tooling.runtime.sandbox import Owner, SandboxError
-from tooling.upstreams.drivers.base import Attempt, BeforeSending, Driver
+from tooling.upstreams.drivers.base import Attempt, Driver
+from tooling.upstreams.mcp import BeforeSending
 
 _validators: Cache[Validator] = Cache("output_validator", 1024)
 

@@ -3,8 +3,6 @@
 A request ends in a result, or in one of `NotSent`, `UpstreamError` and `NoAnswer`. Start reading at `pool.py`.
 """
 
-from mcp.client.oauth import OAuthStore
-
 from tooling.upstreams.mcp.connection import StillStarting, may_be_about_credentials
 from tooling.upstreams.mcp.context import BeforeSending
 from tooling.upstreams.mcp.pool import Pool
@@ -15,7 +13,6 @@ from tooling.upstreams.mcp.target import Listing, Route
 __all__ = [
     "BeforeSending",
     "Listing",
-    "OAuthStore",
     "Pool",
     "RetryLater",
     "Route",

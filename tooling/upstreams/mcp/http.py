@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 
 import aiohttp
 from mcp_types import METHOD_NOT_FOUND
-from multidict import CIMultiDict
 
 from tooling.core import limits
 from tooling.core.errors import AttemptError, NoAnswer, NotSent, SignInNeeded
@@ -18,10 +17,16 @@ from tooling.upstreams.mcp import framing
 from tooling.upstreams.mcp.context import RequestContext
 from tooling.upstreams.mcp.cookies import Cookies
 from tooling.upstreams.mcp.oauth import Grants
-from tooling.upstreams.mcp.sender import Sender, read_body, status_error
+from tooling.upstreams.mcp.sender import (
+    ERROR_BODY_SECONDS,
+    PERSONAL_CREDENTIALS_NEEDED,
+    Sender,
+    configured_headers,
+    read_body,
+    status_error,
+)
 
 SESSION_HEADER = "mcp-session-id"
-ERROR_BODY_SECONDS = 2.0
 # How a server says, with HTTP 400, that it no longer knows our session or speaks our version.
 _SESSION_UNKNOWN = re.compile(r"session|not initialized|protocol version", re.IGNORECASE)
 _ADVICE = {
@@ -78,7 +83,7 @@ class Endpoint:
         """Send a request with the credentials of `context.route`, and return a 2xx response with its body unread."""
         route = context.route
         url = url or route.spec.url or ""
-        merged = CIMultiDict((name, value.strip()) for name, value in route.spec.headers.items())
+        merged = configured_headers(route)
         merged.update(headers)
         if self.session_id and SESSION_HEADER in headers:
             merged[SESSION_HEADER] = self.session_id
@@ -95,7 +100,7 @@ class Endpoint:
         # A call may be forbidden for its own sake, but credentials that cannot list the tools are of no use to a sync.
         if route.spec.per_person and response.status in ((401,) if route.person else (401, 403)):
             response.release()
-            raise SignInNeeded("The upstream wants a person's own credentials.")
+            raise SignInNeeded(PERSONAL_CREDENTIALS_NEEDED)
         posted = method == "POST"
         in_session = posted and (SESSION_HEADER in headers or url != route.spec.url)
         raise await self._failure(response, posted, in_session)

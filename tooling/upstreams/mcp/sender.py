@@ -24,6 +24,9 @@ from tooling.upstreams.mcp.context import RequestContext, SendGuard
 from tooling.upstreams.mcp.oauth import Grants, NoAccessToken
 from tooling.upstreams.mcp.target import Route
 
+ERROR_BODY_SECONDS = 2.0  # how long to wait for the body of a failed response
+PERSONAL_CREDENTIALS_NEEDED = "The upstream wants a person's own credentials."
+
 
 class UpstreamHTTPError(UpstreamError):
     """An HTTP 3xx or 4xx."""
@@ -47,6 +50,11 @@ def status_error(status: int, detail: str, rpc: Json | None = None, wait: float 
     if isinstance(error, retry_after.RetryLater):
         error.wait = wait
     return error
+
+
+def configured_headers(route: Route) -> CIMultiDict[str]:
+    """Return a new copy of the headers that the upstream's settings give."""
+    return CIMultiDict((name, value.strip()) for name, value in route.spec.headers.items())
 
 
 @dataclass

@@ -67,7 +67,7 @@ class _Pipe(asyncio.Protocol):
             self._child.pipe_data_received(self._fd, data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._child.pipe_connection_lost(self._fd, exc)
+        self._child.pipe_connection_lost(self._fd)
 
 
 class Child:
@@ -106,7 +106,7 @@ class Child:
             with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
                 self._arrived.send_nowait(line)
 
-    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+    def pipe_connection_lost(self, fd: int) -> None:
         if fd == 1:
             self._arrived.close()
 
