@@ -37,7 +37,7 @@ def to_home(path: Path, text: str, **options: Any) -> Json:
 
     @at_home
     def run() -> Json:
-        with files.naming(path):
+        with files.faults_named_after(path):
             applied = files.apply_text(text, apply.COMMAND_LINE, str(path.resolve()), files.Options(**options))
         return config_outcome.of_file(applied, dry_run=options["dry_run"])
 

@@ -23,7 +23,7 @@ from tooling.sessions import previews
 
 
 class Outlook(NamedTuple):
-    """What a call from a new session of one agent would meet."""
+    """How a call from a new session of one agent would be decided."""
 
     agent: str
     outcome: Outcome
@@ -63,7 +63,7 @@ def person_named(name: str) -> PersonFacts:
 def outlooks(
     snapshot: ConfigSnapshot, name: str, agents: Iterable[str], user: str, person: PersonFacts
 ) -> list[Outlook]:
-    """Return, for each agent, what a call to this tool would meet now, with the changes behind a refusal."""
+    """Return, for each agent, how a call to this tool would be decided now, with the changes behind a refusal."""
     entries = {agent: _entry(snapshot, agent, name, person) for agent in agents}
     found = [_outlook(snapshot, entry, agent, user, person) for agent, entry in entries.items()]
     key_if_absent = tool_key(snapshot, name)

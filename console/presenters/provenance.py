@@ -1,4 +1,4 @@
-"""What a person weighs beside a call's arguments: where its values came from, its budgets and its session's labels."""
+"""What is shown beside a call's arguments: where its values came from, its budgets and its session's labels."""
 
 from functools import cached_property
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""How an upstream, a check or a dynamic tool stands, for its page and for the API."""
+"""The state of an upstream, a check or a dynamic tool, for its page and for the API."""
 
 from typing import Any
 

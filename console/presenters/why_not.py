@@ -28,7 +28,7 @@ from tooling.sessions import catalogs
 SESSIONS = 2000  # on one page
 REFUSALS = 500
 INTERRUPTIONS = 20
-AGENTS = 10  # for which the page says what a call would meet now
+AGENTS = 10  # for which the page says how a call would be decided now
 _DECIDING_CAUSES = ("opened", "refresh", "auto_refresh")  # Other revisions only disclose tools.
 _BY_RULE = ("denied_by_rule", "rate_limited", "over_budget", "denied", "expired")
 

@@ -15,7 +15,7 @@ from tooling.telemetry import metrics
 
 REQUEST_BYTES = 16 * 1024  # what a request counts for, besides its body
 CAPACITY = max(settings.MAX_CALLS, 256) * 128 * 1024
-ANONYMOUS = "no credential"  # A page's login is not looked up here, so pages are among these.
+ANONYMOUS = "no credential"  # Logins are not looked up here, so page requests count as this caller too.
 
 
 class MemoryBudget(Quota):

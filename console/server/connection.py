@@ -104,7 +104,7 @@ class ClientConnection:
         if self._is_stopping:
             callback()
 
-    def hurry(self) -> None:
+    def begin_shutdown(self) -> None:
         """Wait only a moment for evidence, since the server is stopping. With none, the response counts as lost."""
         self._is_stopping = True
         if self._on_shutdown:
@@ -194,7 +194,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
-        self._connection.hurry()
+        self._connection.begin_shutdown()
         super().shutdown()
 
 

@@ -44,7 +44,7 @@ class RequestBody:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._seconds_left
         if self._connection:
-            self._connection.call_at_shutdown(self._hurry)
+            self._connection.call_at_shutdown(self._begin_shutdown)
         if self._cut_short and self._cut_short[0] <= loop.time():
             raise self._cut_short[1]
         try:
@@ -66,6 +66,6 @@ class RequestBody:
             if self._waiting and not self._waiting.expired():
                 self._waiting.reschedule(deadline)
 
-    def _hurry(self) -> None:
+    def _begin_shutdown(self) -> None:
         error = Unavailable("The gateway is shutting down, so nothing was run. Try again shortly.")
         self.abandon(error, SHUTDOWN_SECONDS)

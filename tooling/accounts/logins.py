@@ -12,7 +12,7 @@ from tooling.core.jsontext import Json
 from tooling.ledger import events
 from tooling.models import Person
 
-# The actors of what no person did.
+# The actors that the ledger names when no person acted.
 LOGIN_FORM, SINGLE_SIGN_ON = "(login form)", "(single sign-on)"
 NO_ROLE = "none"
 

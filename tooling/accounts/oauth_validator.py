@@ -16,7 +16,7 @@ from tooling.core.jsontext import Json
 from tooling.models import Credential
 from tooling.models.sign_in import ClientRegistration, SignIn
 
-# Two windows of one client may refresh at the same time. The later is refused, but is not taken for a thief.
+# Two windows of one client may refresh at the same time. The later is refused, but the sign-in is not ended.
 REUSE_TOLERATED_FOR = timedelta(minutes=1)
 
 _sign_ins = SignIn.objects.select_related("credential__person")

@@ -7,7 +7,7 @@ from tooling.models import Person, Receipt, Session
 
 
 def require(person: Person, right: Right, owner: str | None, what: str) -> None:
-    """Raise unless the person is the owner or has the right. To a member, another's looks like none."""
+    """Raise unless the person is the owner or has the right. A member gets NotFound for another's record."""
     if owner == person.username and Right.OWN in person.rights:
         return
     if Right.READ not in person.rights:

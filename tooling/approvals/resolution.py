@@ -1,4 +1,4 @@
-"""End a call that gets no decision: cancel it, refuse it for want of a key, or reconcile its unknown outcome."""
+"""End a call that gets no decision: cancel it, refuse it once its key has ended, or reconcile its unknown outcome."""
 
 from collections.abc import Iterable
 from contextlib import suppress

@@ -32,7 +32,7 @@ def recover() -> None:
 
 
 def recover_dropped() -> None:
-    """Take back this process's own calls that are far past their deadline. A peer's clock is no judge of that."""
+    """Take back this process's own calls that are far past their deadline. Peers don't: clocks may differ."""
     now = timezone.now()
     own = Receipt.objects.filter(state=State.RUNNING, owner=concurrency.PROCESS)
     suspect = own.filter(Q(deadline_at__lt=now - PAST_DEADLINE) | Q(started_at__gt=now))
@@ -44,7 +44,7 @@ def recover_dropped() -> None:
 
 
 def make_waiting_due() -> None:
-    """Make every retry and poll due now, since after a step back its time could be hours away."""
+    """Make every retry and poll due now, since after the clock is set back its time could be hours away."""
     now = timezone.now()
     Receipt.objects.filter(state__in=_CLAIMABLE, due_at__gt=now).exclude(via=Via.HOOK).update(due_at=now)
 

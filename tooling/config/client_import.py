@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
     """What an import changed, and what the admin may still need to do."""
 
     report: apply.Report
-    unset: list[str]  # the variables that they read, and that have no value
+    unset: list[str]  # the variables that the servers need, and that have no value
     untrusted: list[str]  # the upstreams whose read-only annotations are ignored
 
 
@@ -48,7 +48,7 @@ def import_servers(imported: Imported, origin: str, agent: str, trusted: Mapping
     for wanted, entry in imported.upstreams.items():
         others = {*names.values(), *imported.upstreams} - {wanted}
         choices = itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2)))
-        name = next(n for n in choices if n not in others and _fits(n, entry, rows.get(n), origin))
+        name = next(n for n in choices if n not in others and _may_use_name(n, entry, rows.get(n), origin))
         names[wanted] = name
         trust = {"trust_annotations": trusted[wanted]} if wanted in trusted else {}
         if (row := rows.get(name)) is None:
@@ -85,7 +85,7 @@ def _restrictions(stored: Json, imported: Json) -> Json:
     return restrictions
 
 
-def _fits(name: str, entry: Json, row: Upstream | None, origin: str) -> bool:
+def _may_use_name(name: str, entry: Json, row: Upstream | None, origin: str) -> bool:
     """Return whether the name is free, came from this file earlier, or belongs to an identical server."""
     snapshot = snapshot_store.get_fresh()
     if row is None or row.origin == origin:

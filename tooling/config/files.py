@@ -39,7 +39,7 @@ class Applied:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def faults_named_after(path: Path) -> Iterator[None]:
     """Start each fault with the file's name."""
     try:
         yield
@@ -49,7 +49,7 @@ def naming(path: Path) -> Iterator[None]:
 
 def apply_file(path: Path) -> Applied:
     """Apply a file of this host."""
-    with naming(path):
+    with faults_named_after(path):
         return apply_text(config_file.read(path), COMMAND_LINE, str(path.resolve()), Options())
 
 
@@ -121,11 +121,11 @@ def _write_file(before: ConfigSnapshot, file: ConfigFile, actor: str, path: str,
             applied.undone.append(undone)
             applied.warnings += undone.sentences()
     sources.declare(file, path, actor, folders, removed)
-    _settle_fault(path, own)
+    _clear_startup_fault(path, own)
     return applied
 
 
-def _settle_fault(path: str, own: set[str]) -> None:
+def _clear_startup_fault(path: str, own: set[str]) -> None:
     """Forget that `serve --config` refused a file, if the one that was just applied is that file or its successor."""
     fault = Installation.objects.values_list("config_fault", flat=True).get()
     if fault and (fault["path"] == path or fault["origin"] in own):
@@ -142,7 +142,7 @@ def _write_whole(before: ConfigSnapshot, file: ConfigFile, actor: str, *, remove
     applied = Applied(apply.write_edits(before, {**dict.fromkeys(unnamed if removes else ()), **edits}, actor))
     if unnamed and not removes:
         applied.notes.append(
-            f"these entries are not in the text, and were kept: {sources.listing(unnamed)}. "
+            f"these entries are not in the text, and were kept: {sources.table_names(unnamed)}. "
             "To remove what is left out, send the version that GET /config gave, or give the file a source"
         )
     applied.notes += sources.overwrite_warnings(applied.report.changes)

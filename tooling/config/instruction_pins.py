@@ -47,7 +47,7 @@ def accept(row: InstructionsPin) -> None:
 
 
 def forget(upstreams: list[str]) -> None:
-    """Forget removed upstreams' instructions. A change stays, so that adding the upstream again does not accept it."""
+    """Forget removed upstreams' instructions. Quarantined ones stay, so that re-adding does not accept them."""
     rows = InstructionsPin.objects.filter(upstream__in=upstreams)
     rows.filter(quarantined__isnull=True).delete()
     rows.update(offered=False)

@@ -98,11 +98,11 @@ def takeover_warnings(declared: Mapping[Key, DeclaredEntry], file: ConfigFile, o
         if taken and left:
             advice = "" if file.source else 'With source = "NAME" at its top, a file\'s path would not matter. '
             yield (
-                f"this file takes over entries from {source.title}, and leaves these in force: {listing(left)}. "
+                f"this file takes over entries from {source.title}, and leaves these in force: {table_names(left)}. "
                 f"{advice}To remove them, apply it again with --replaces {shlex.quote(source.name or source.origin)}"
             )
         elif taken and source.name:
-            yield f"this file takes over entries from {source.title}: {listing(taken)}"
+            yield f"this file takes over entries from {source.title}: {table_names(taken)}"
 
 
 def overwrite_warnings(changes: list[config_changes.Change]) -> list[str]:
@@ -120,7 +120,7 @@ def overwrite_warnings(changes: list[config_changes.Change]) -> list[str]:
     ]
 
 
-def listing(keys: list[Key]) -> str:
+def table_names(keys: list[Key]) -> str:
     """Name entries as a file's tables do."""
     return ", ".join(f"[{kind}.{name}]" for kind, name in keys)
 

@@ -25,7 +25,7 @@ def apply_if_changed(path: Path) -> Applied | None:
     origin = location = str(path.resolve())
     digest = ""
     try:
-        with files.naming(path):
+        with files.faults_named_after(path):
             text = config_file.read(path)
             file = config_file.parse(text)
             origin, digest = sources.origin_of(file, location), sources.digest(file)

@@ -52,7 +52,7 @@ async def judge(conversation: Conversation, hook: Hook, key: CallingKey) -> Answ
     if hook.additions:
         # The first request does not wait. Until the command knows that a call is held, an outage could let it run.
         seconds = min(limit, REQUEST_SECONDS if hook.additions.receipt else 0)
-    receipt = await _continued(hook, await resolved.call.work(build_receipt, resolved, made))
+    receipt = await _receipt_waited_for(hook, await resolved.call.work(build_receipt, resolved, made))
     while True:
         if receipt is None:
             receipt = await _authorize_and_admit(resolved, made)
@@ -100,7 +100,7 @@ def start_changes(manifest: Manifest) -> Json:
     return {"attempt": 1, "due_at": None, "started_at": now, "deadline_at": now + timedelta(seconds=manifest.deadline)}
 
 
-async def _continued(hook: Hook, new: Receipt) -> Receipt | None:
+async def _receipt_waited_for(hook: Hook, new: Receipt) -> Receipt | None:
     """Return the receipt that an earlier request of this same hook was waiting for."""
     if not (hook.additions and hook.additions.receipt):
         return None

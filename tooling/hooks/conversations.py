@@ -57,7 +57,7 @@ async def find_or_open(key: Credential, user: str, hook: Hook) -> Conversation:
 
 
 def _store(digest: str, hook: Hook, earlier: Conversation | None, session: Session) -> None:
-    """Make a new session the conversation's, under what held for its earlier session, pruned or not."""
+    """Attach a new session to the conversation, with the project and labels of its earlier one, even a pruned one."""
     if earlier:
         Conversation.objects.filter(pk=earlier.pk).update(key=None)
     pruned = PrunedConversation.objects.filter(key=digest).first()
@@ -82,7 +82,7 @@ def _store(digest: str, hook: Hook, earlier: Conversation | None, session: Sessi
 
 
 def remember_before_pruning(session_ids: list[str]) -> None:
-    """Keep what must outlast these sessions. Call this in the transaction that deletes them."""
+    """Keep each conversation's project, labels and end. Call this in the transaction that deletes the sessions."""
     current = Conversation.objects.filter(session__in=session_ids, key__isnull=False).select_related("session")
     PrunedConversation.objects.bulk_create(
         PrunedConversation(

@@ -67,7 +67,7 @@ async def forget(key: Credential, conversation: Conversation, hook: Hook) -> Non
 
 
 async def forget_unmade(conversation: Conversation) -> None:
-    """Drop, at a new prompt, the announcements that no call took. Those matched by content could take another's."""
+    """Drop, at a new prompt, the announcements that no call took. They could match another's call by content."""
     if conversation.client not in _SEND_IDS:
         await group_commit.commit(AnnouncedCall.objects.filter(conversation=conversation, taken_by="").delete)
 
@@ -107,7 +107,11 @@ def _tie(listing: Session, fingerprint: str, call_id: str | None, conversation_k
     if conversation is None or (conversation.session.ended_at and not conversation.session.is_withdrawn):
         return None
     is_current = (conversation.listing_session_id, conversation.listing_catalog_id) == (listing.id, listing.catalog_id)
-    return conversation.session if is_current or conversation.session.ended_at else _follow(conversation, listing)
+    return (
+        conversation.session
+        if is_current or conversation.session.ended_at
+        else _adopt_listed_tools(conversation, listing)
+    )
 
 
 def _take_announcement(listing: Session, fingerprint: str, call_id: str | None) -> Conversation | None:
@@ -130,7 +134,7 @@ def _take_announcement(listing: Session, fingerprint: str, call_id: str | None) 
     return best.conversation
 
 
-def _follow(conversation: Conversation, listing: Session) -> Session:
+def _adopt_listed_tools(conversation: Conversation, listing: Session) -> Session:
     """Give the conversation's session the tools that its application has listed, and keep those that are its own."""
     hook_keys = snapshot_store.get_fresh().hook_keys
 

@@ -56,7 +56,7 @@ def enqueue_due() -> None:
 
 
 def shorten_waits() -> None:
-    """Bring the pending deliveries forward, since after a step back their times could be hours away."""
+    """Bring the pending deliveries forward, since after the clock is set back they could be hours away."""
     now = timezone.now()
     Delivery.objects.filter(due_at__gt=now, attempts=0).update(due_at=now)
     Delivery.objects.filter(due_at__gt=now + LEASE).update(due_at=now + LEASE)  # An attempt may be under way.
@@ -139,8 +139,8 @@ async def _attempt(delivery: Delivery) -> _Outcome:
 def _is_gone(name: str) -> bool:
     """Return whether the channel's receiver has answered 410 since it was last edited or reached."""
     since_edit = Delivery.objects.filter(notice=name, created_at__gt=F("notice__changed_at"))
-    telling = since_edit.filter(Q(state=DeliveryState.DELIVERED) | Q(detail=senders.GONE))
-    return telling.order_by("id").values_list("detail", flat=True).last() == senders.GONE
+    conclusive = since_edit.filter(Q(state=DeliveryState.DELIVERED) | Q(detail=senders.GONE))
+    return conclusive.order_by("id").values_list("detail", flat=True).last() == senders.GONE
 
 
 def _is_settled(message: Json) -> bool:

@@ -42,7 +42,7 @@ def collect(snapshot: ConfigSnapshot, name: str) -> None:
     if cursor and cursor.through is not None and not snapshot.notices[name].kinds:
         _forget_place_in_feed(cursor)
     start = cursor or NoticeCursor(notice_id=name, floor=saved_at_event(name))
-    fresh, floor = _step(start)
+    fresh, floor = _next_unseen(start)
     if cursor and (fresh, floor) == ([], cursor.floor):
         return  # Nothing is new, so take no lock.
     spec = snapshot.notices[name]
@@ -61,7 +61,7 @@ def collect(snapshot: ConfigSnapshot, name: str) -> None:
 
 
 def _forget_place_in_feed(cursor: NoticeCursor) -> None:
-    """Forget it if the channel takes no kinds now. Otherwise, subscribing again would send all that came between."""
+    """Clear the feed cursor of a channel that takes no kinds, so that subscribing again sends no backlog."""
     spec = snapshot_store.get_fresh().notices.get(cursor.notice_id)  # Another process may know of a newer edit.
     if spec and not spec.kinds:
         NoticeCursor.objects.filter(pk=cursor.pk, through=cursor.through).update(through=None)
@@ -73,7 +73,7 @@ def saved_at_event(name: str) -> int:
     return written.values_list("id", flat=True).last() or _notable.values_list("id", flat=True).last() or 0
 
 
-def _step(cursor: NoticeCursor) -> tuple[list[int], int]:
+def _next_unseen(cursor: NoticeCursor) -> tuple[list[int], int]:
     """Return the ids of the next unseen events, and the cursor's floor once they are done."""
     seen = set(cursor.seen)
     is_old = ExpressionWrapper(Q(at__lt=clock.ago(COMMIT_WINDOW)), BooleanField())

@@ -1,4 +1,4 @@
-"""Record searches, and find those that led to no call. Receipts are read afterwards, so a call pays nothing."""
+"""Record searches, and find those that led to no call. Receipts are read afterwards, so calls are not slowed."""
 
 from collections.abc import Sequence
 from datetime import timedelta

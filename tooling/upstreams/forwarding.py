@@ -24,7 +24,7 @@ from tooling.upstreams.client_info import ClientInfo
 from tooling.upstreams.mcp.inbound import ROOTS_CHANGED
 
 log = logging.getLogger(__name__)
-NOTICE_SECONDS = 5  # for a message whose answer nobody waits for
+ONE_WAY_SECONDS = 5  # for a message whose answer nobody waits for
 MAILBOX_SECONDS = 2  # the most that the trip to another process and back may add
 
 
@@ -105,7 +105,7 @@ async def result(request: ForwardedRequest, caller: ClientInfo) -> Json:
 
 async def cancel_task(upstream: str, session_id: str, task_id: str) -> None:
     """Ask an upstream to cancel a task. Its answer is not waited for."""
-    await _tell(upstream, session_id, "tasks/cancel", {"taskId": task_id})
+    await _send_one_way(upstream, session_id, "tasks/cancel", {"taskId": task_id})
 
 
 async def roots_changed(session_id: str) -> None:
@@ -114,12 +114,12 @@ async def roots_changed(session_id: str) -> None:
     for upstream, spec in snapshot.upstreams.items():
         may_know_them = spec.roots and spec.isolation == "session"
         if may_know_them and await connections.has_connection(snapshot, upstream, session_id):
-            await _tell(upstream, session_id, ROOTS_CHANGED, {})
+            await _send_one_way(upstream, session_id, ROOTS_CHANGED, {})
 
 
-async def _tell(upstream: str, session_id: str, method: str, params: Json) -> None:
+async def _send_one_way(upstream: str, session_id: str, method: str, params: Json) -> None:
     try:
-        await start(ForwardedRequest(upstream, session_id, method, params, NOTICE_SECONDS), ClientInfo({}))
+        await start(ForwardedRequest(upstream, session_id, method, params, ONE_WAY_SECONDS), ClientInfo({}))
     except (Unavailable, db.Error) as error:
         log.warning("%s was not sent to the upstream %s: %s", method, upstream, error)
 

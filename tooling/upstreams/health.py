@@ -105,7 +105,8 @@ async def _probe(check: str, actor: str) -> None:
             await asyncio.sleep(0.1)  # Another process is probing it.
         try:
             with spans.probe(check) as span:
-                cause = await _error(snapshot, check, spec)  # The redactor is made afterwards, to know what this used.
+                # The redactor is made after the check has run, so that it knows the secrets that the check used.
+                cause = await _run_check(snapshot, check, spec)
                 error = jsontext.storable(secret_values.redactor(snapshot).text(cause), 500)
                 warning = error if error.startswith(personal_sync.LIST_KEPT) else ""
                 error = "" if warning else error
@@ -138,7 +139,7 @@ def release_stale_claims() -> None:
         stale.update(prober=None)
 
 
-async def _error(snapshot: ConfigSnapshot, check: str, spec: CheckSpec | UpstreamSpec) -> str:
+async def _run_check(snapshot: ConfigSnapshot, check: str, spec: CheckSpec | UpstreamSpec) -> str:
     """Run the check, and return why it fails, or "" if it passes."""
     prefix, _, name = check.partition(":")
     timeout = _timeout(spec)
@@ -251,9 +252,9 @@ def make_all_due() -> None:
 def prune_flips() -> None:
     """Delete old flips, and each check's surplus ones, but none that a verdict points at. Their events stay."""
     unused = Flip.objects.exclude(id__in=Verdict.objects.exclude(flip=None).values("flip"))
-    doomed = list(unused.filter(at__lt=clock.ago(FLIPS_KEPT_FOR)).values_list("id", flat=True)[:PRUNE_ROWS])
+    to_delete = list(unused.filter(at__lt=clock.ago(FLIPS_KEPT_FOR)).values_list("id", flat=True)[:PRUNE_ROWS])
     for check, _ in Flip.objects.values_list("name").annotate(count=Count("id")).filter(count__gt=FLIPS_KEPT):
         newest_first = Flip.objects.filter(name=check).order_by("-id").values_list("id", flat=True)
-        doomed += newest_first[FLIPS_KEPT : FLIPS_KEPT + PRUNE_ROWS]
-    for start in range(0, len(doomed), PRUNE_ROWS):
-        Flip.objects.filter(id__in=doomed[start : start + PRUNE_ROWS]).delete()
+        to_delete += newest_first[FLIPS_KEPT : FLIPS_KEPT + PRUNE_ROWS]
+    for start in range(0, len(to_delete), PRUNE_ROWS):
+        Flip.objects.filter(id__in=to_delete[start : start + PRUNE_ROWS]).delete()

@@ -172,12 +172,12 @@ async def using(row: PersonalConnection) -> AsyncIterator[None]:
     except NotConnected:
         raise
     except SignInNeeded:
-        await _note(row, rejected=True)
+        await _note_rejection(row, rejected=True)
         raise NotConnected(row.upstream, row.person.username, rejected=True) from None
-    await _note(row, rejected=False)
+    await _note_rejection(row, rejected=False)
 
 
-async def _note(row: PersonalConnection, *, rejected: bool) -> None:
+async def _note_rejection(row: PersonalConnection, *, rejected: bool) -> None:
     if rejected != bool(row.rejected_at):
         with contextlib.suppress(Unavailable, db.Error):  # A failed write here must not lose the upstream's answer.
             await group_commit.commit(_set_rejected, row, rejected)

@@ -1,4 +1,4 @@
-"""List a `per_person` upstream's tools with a person's connection, without letting that person's trouble stop it."""
+"""List a `per_person` upstream's tools with a person's connection. If that one fails, try the next person's."""
 
 from tooling.core.errors import AttemptError, SignInNeeded
 from tooling.core.snapshot import ConfigSnapshot

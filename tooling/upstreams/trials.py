@@ -65,16 +65,16 @@ def of_entry(name: str, entry: Json, actor: str) -> Trial:
     if spec.host_only:
         raise Forbidden(f"[upstreams.{name}] runs code or reads the host, so only `toolcrib apply` can set it.")
     without_secrets = UpstreamSpec.model_validate(secret_detection.extract("upstreams", name, entry)[0])
-    return _run(snapshot_store.get_fresh(), Route(name, _for_nobody(spec)), without_secrets, actor)
+    return _run(snapshot_store.get_fresh(), Route(name, _without_personal_headers(spec)), without_secrets, actor)
 
 
 def of_change(after: ConfigSnapshot, name: str, actor: str) -> Trial:
     """Try an upstream with its stored secrets. `after` is from a dry run, which has checked where those may go."""
     spec = after.upstreams[name]
-    return _run(after, Route(name, secret_values.resolve_for(after, _for_nobody(spec), {})), spec, actor)
+    return _run(after, Route(name, secret_values.resolve_for(after, _without_personal_headers(spec), {})), spec, actor)
 
 
-def _for_nobody(spec: UpstreamSpec) -> UpstreamSpec:
+def _without_personal_headers(spec: UpstreamSpec) -> UpstreamSpec:
     """Leave out the headers that need a person's own secrets."""
     headers = {key: value for key, value in spec.headers.items() if "${person:" not in value}
     return spec.model_copy(update={"headers": headers})

@@ -25,7 +25,7 @@ def route(request, routes, monkeypatch):
     """Every transport and era. A call over HTTP must behave alike on the lean path and on the SDK's."""
     kind, _, by_sdk = request.param.partition(" ")
     if by_sdk:
-        monkeypatch.setattr(protocol, "LEAN_METHODS", ())
+        monkeypatch.setattr(protocol, "DIRECT_POST_METHODS", ())
     return routes(kind)
 
 
@@ -40,7 +40,7 @@ async def test_results_pass_unchanged(pool, route):
 
     body = '"result": {"content": [{"type": "text", "text": "a\\ud83db"}], "structuredContent": {"n": NaN}}'
     result = await call(pool, route, "raw", body=body)
-    by_sdk = route.name == "sse" or not protocol.LEAN_METHODS
+    by_sdk = route.name == "sse" or not protocol.DIRECT_POST_METHODS
     assert result["content"][0]["text"] == f"a{chr(0xFFFD if by_sdk else 0xD83D)}b"
     assert math.isnan(result["structuredContent"]["n"])
 
@@ -85,10 +85,10 @@ async def test_a_write_with_no_answer_is_in_doubt_and_is_sent_once(pool, routes,
     assert routes.writes(key) == 1
 
 
-@pytest.mark.parametrize("lean", [protocol.LEAN_METHODS, ()])
+@pytest.mark.parametrize("lean", [protocol.DIRECT_POST_METHODS, ()])
 @pytest.mark.parametrize("kind", ["http-modern", "http-handshake"])
 async def test_http_statuses(pool, routes, kind, lean, monkeypatch):
-    monkeypatch.setattr(protocol, "LEAN_METHODS", lean)
+    monkeypatch.setattr(protocol, "DIRECT_POST_METHODS", lean)
     doubts, refusals = (200, 202, 303, 500, 502, 503, 504), (302, 400, 401, 403, 429)
     await pool.connect(routes(kind), None, 10)
     for status in doubts + refusals:

@@ -31,7 +31,7 @@ anyio_backend, pool, routes = transport.anyio_backend, transport.pool, transport
 async def test_progress_logs_and_questions_reach_each_sessions_caller(pool, routes, kind, monkeypatch):
     kind, _, by_sdk = kind.partition(" ")
     if by_sdk:
-        monkeypatch.setattr(protocol, "LEAN_METHODS", ())
+        monkeypatch.setattr(protocol, "DIRECT_POST_METHODS", ())
     route, loud, quiet = routes(kind), Agent("a", log_level="info", progress=True), Agent("b")
 
     async def work(caller):

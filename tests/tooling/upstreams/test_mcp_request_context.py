@@ -28,7 +28,7 @@ HANDSHAKE_KINDS = ["http-handshake", "json-handshake", "sse"]
 def either_path(request, monkeypatch):
     """Send calls over streamable HTTP by direct POST, and then through the SDK."""
     if request.param == "sdk":
-        monkeypatch.setattr(protocol, "LEAN_METHODS", ())
+        monkeypatch.setattr(protocol, "DIRECT_POST_METHODS", ())
 
 
 class Withdrawn(NotSent):

@@ -36,9 +36,9 @@ class Events(EventStore):
         return stream
 
 
-@pytest.fixture(params=[protocol.LEAN_METHODS, ()], ids=["lean", "by the SDK"])
+@pytest.fixture(params=[protocol.DIRECT_POST_METHODS, ()], ids=["lean", "by the SDK"])
 async def served(request, pool, monkeypatch):
-    monkeypatch.setattr(protocol, "LEAN_METHODS", request.param)
+    monkeypatch.setattr(protocol, "DIRECT_POST_METHODS", request.param)
     mcp, runs, scopes = MCPServer("strict", log_level="CRITICAL"), [], []
 
     @mcp.tool()

@@ -138,7 +138,7 @@ def _unwrapped(document: Any) -> Any:
 
 
 def user_texts(messages: Sequence[Any]) -> Iterator[str]:
-    """Yield what the user wrote in each message, in any provider's format. Tool results in their turn are not that."""
+    """Yield what the user wrote in each message, in any provider's format. Tool results in a user turn are skipped."""
     for message in messages:
         if not isinstance(message, dict) or message.get("role") != "user":
             continue

@@ -1,4 +1,4 @@
-"""Keeps the sync's copy of a command out of a session's way, because some servers lock a file or bind a port.
+"""Avoids running the sync's copy of a command beside a session's, because some servers lock a file or bind a port.
 
 This holds until two copies of the command have been seen running at once.
 """
@@ -17,16 +17,16 @@ from tooling.upstreams.mcp.target import Listing, Route
 LIST_SECONDS = 5.0  # A session's copy may be too busy with a call to answer.
 
 
-def make_way(upstream: UpstreamState, route: Route, session: str | None) -> list[asyncio.Future[Any]]:
+def prepare_start(upstream: UpstreamState, route: Route, session: str | None) -> list[asyncio.Future[Any]]:
     """Retire the sync's copy if a session's is about to start. Return what the new copy must wait for."""
     if not upstream.may_be_exclusive(route):
         return []
     after: list[asyncio.Future[Any]] = []
     for other in upstream.connections:
-        gives_way = session is not None and other.session is None
-        if gives_way:
+        must_close = session is not None and other.session is None
+        if must_close:
             other.retire()
-        if gives_way or (other.retired and not other.users):
+        if must_close or (other.retired and not other.users):
             after.append(other.task)
         elif session is None:
             after.append(other.started)

@@ -218,7 +218,7 @@ class Pool:
         # Skip the fallbacks if the shared connection has already found a mode that works.
         shared = self._current.get((route.name, None))
         mode = shared.mode if shared and shared.conversation and not shared.retired and shared.route == route else None
-        after = exclusive.make_way(upstream, route, session)
+        after = exclusive.prepare_start(upstream, route, session)
         connection = McpConnection(route, upstream, session, caller, timeout, mode, after)
         self._current[key] = connection
         upstream.connections.add(connection)

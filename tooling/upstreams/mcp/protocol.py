@@ -35,7 +35,7 @@ PING_SECONDS = sdk_adapter.ONE_WAY_SECONDS + 1
 _HANDSHAKE_VERSIONS = (*HANDSHAKE_PROTOCOL_VERSIONS, "2024-10-07")  # TypeScript's client takes this draft too.
 # These are sent by direct POST. Their progress, logs and questions come on the response's own stream, so even a shared
 # connection knows which caller they are for.
-LEAN_METHODS = ("tools/call", "resources/read", "prompts/get")
+DIRECT_POST_METHODS = ("tools/call", "resources/read", "prompts/get")
 CLIENT = {"name": "toolcrib", "version": version("toolcrib")}
 _EXTENSIONS: Json = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 _NAMED_BY = {
@@ -265,7 +265,7 @@ class Conversation:
         """Send a request by direct POST or through the SDK, and return its result."""
         params = self._with_meta(request_id, params, context.client)
         headers = self._headers(method, params, schema)
-        if self._streamable and method in LEAN_METHODS:
+        if self._streamable and method in DIRECT_POST_METHODS:
             request = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
             return await self._post(self._streamable, context, request, headers)
         if self._endpoint:
