@@ -20,9 +20,9 @@ TOPICS = {
     "configuration": Topic("Configuration", ("config.",)),
     "decisions": Topic("Decisions on calls", ("call.", "grant.")),
     "pauses": Topic("Pauses", ("pause.",)),
-    "tools": Topic("Tools and checks", ("tool.", "check.", "dynamic.", "upstream.")),
+    "tools": Topic("Tools and checks", ("tool.", "instructions.", "check.", "dynamic.", "upstream.")),
     "sessions": Topic("Sessions", ("session.",)),
-    "people": Topic("People and keys", ("user.", "key.")),
+    "people": Topic("People and keys", ("user.", "key.", "sign_in.", "connection.")),
     "upkeep": Topic("Maintenance", ("ledger.", "database.", "notice.")),
 }
 

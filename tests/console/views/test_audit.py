@@ -9,10 +9,12 @@ from zoneinfo import ZoneInfo
 import pytest
 from django.utils import timezone
 
+from console.presenters import audit_log
 from tests.support import sample_traffic
 from tests.support.server import Toolcrib, until
 from tooling import models
 from tooling.config import apply
+from tooling.core import event_kinds
 from tooling.ledger import events
 
 
@@ -220,6 +222,13 @@ def test_audit_events_are_sentences_with_diffs_and_can_be_filtered(server):
         page = read(server, "/audit", **filters)
         assert [sentence for sentence in (added, changed) if sentence in page] == expected, filters
     assert "approver denied the call" in read(server, "/audit", subject=server.did.session.id)
+
+
+def test_every_kind_of_audit_event_is_under_one_topic():
+    # Reads of resources and prompts have no actor or subject, so only a session's timeline shows them.
+    for kind in event_kinds.KINDS:
+        topics = [name for name, topic in audit_log.TOPICS.items() if kind.startswith(topic.prefixes)]
+        assert len(topics) == (0 if kind.startswith(("resource.", "prompt.")) else 1), kind
 
 
 def test_audit_events_of_an_unfamiliar_kind_are_shown_and_paged(server):
