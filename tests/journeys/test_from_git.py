@@ -78,6 +78,7 @@ def test_a_team_checks_deploys_edits_deploys_again_and_ships_the_events(server, 
     page.click("button:text-is('Save')")
     page.wait_for_selector("text=differs from its file")
     assert ending(session.call("billing_add", {"a": 1, "b": 2})) == ("refused", "not_granted")
+    page.goto("about:blank")  # or its next poll could find the server stopped
     server.stop()
     server.start("--config", second)
     assert ending(session.call("billing_add", {"a": 1, "b": 2})) == ("refused", "not_granted")
