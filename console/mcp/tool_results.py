@@ -10,6 +10,8 @@ from tooling.config import snapshot_store
 from tooling.core import jsontext, limits, mcp_results
 from tooling.core.jsontext import Json
 from tooling.models import Receipt
+from tooling.runtime import large_values
+from tooling.runtime.large_values import Stage
 
 
 def receipt_meta(receipt: Receipt) -> Json:
@@ -53,4 +55,8 @@ async def tool_result(request: Request, accepted: Accepted) -> Json:
         manifest = await snapshot_store.manifest(receipt.manifest_id)
         if manifest and "outputSchema" in manifest.served:
             result["isError"] = True
+    if jsontext.is_large(result):  # For an older client, structured content is written out as text.
+        return await large_values.run(
+            Stage.ENCODING, request.who.caller, mcp_results.tool_result, result, request.revision
+        )
     return mcp_results.tool_result(result, request.revision)

@@ -20,13 +20,14 @@ def _caller(bench, **rule):
     with peers.bulk_upstream() as upstream:
         server.apply(
             upstreams={"bulk": {"url": upstream.url}},
-            agents={"noisy": {"groups": ["bulk"], "hold": 1 if rule.get("action") == "ask" else 50}},
+            agents={"noisy": {"groups": ["bulk"], "hold": 1 if rule.get("action") == "ask" else 55}},
             rules={
                 "bulk": {"tools": ["bulk_*"], "action": "allow"},
                 "tried": {"tools": ["bulk_*"], **rule} if rule else None,
             },
         )
         headers = {"Authorization": f"Bearer {server.key('noisy')}", "Content-Type": "application/json"}
+        headers["MCP-Protocol-Version"] = "2025-11-25"
 
         def send(body):
             answer = httpx2.post(f"{server.url}/mcp", content=body, headers=headers, timeout=300, verify=False)

@@ -16,6 +16,7 @@ MOST_VALUES = 50_000  # that a condition may read or build. The library copies t
 MOST_COMPARISONS = 10_000_000  # in one call of a function that compares each item with each
 QUICK_SECONDS = 0.005
 QUICK_SIZE = 200  # as `jsontext.size` counts
+PAUSE_SECONDS = 0.0002
 
 STEP_FUNCTION = "isPastCostLimit"
 STEP = f" {STEP_FUNCTION}() ? [][0] : "  # goes before a loop's body; reading past the end of a list ends every loop
@@ -48,6 +49,7 @@ class Meter:
         """Raise if the arguments that the condition reads are too large."""
         self._quick_until = _quick_until.get()
         self._is_past_limit = False
+        self._pause_at = time.monotonic() + 5 * PAUSE_SECONDS
         if jsontext.size(arguments, QUICK_SIZE) > QUICK_SIZE:
             if self._quick_until:
                 raise NotQuick
@@ -56,8 +58,14 @@ class Meter:
         self._cpu_until = 0.0 if self._quick_until else time.thread_time() + CPU_SECONDS
 
     def is_past_limit(self) -> bool:
-        is_late = time.monotonic() > self._quick_until if self._quick_until else time.thread_time() > self._cpu_until
-        self._is_past_limit |= is_late
+        now = time.monotonic()
+        if self._quick_until:
+            self._is_past_limit |= now > self._quick_until
+        elif now > self._pause_at:
+            # The library takes the interpreter lock back so soon after each callback that no other thread wins it.
+            time.sleep(PAUSE_SECONDS)
+            self._pause_at = time.monotonic() + 5 * PAUSE_SECONDS
+            self._is_past_limit |= time.thread_time() > self._cpu_until
         return self._is_past_limit
 
     def check_work(self, amount: int, most: int) -> None:

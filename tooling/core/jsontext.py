@@ -59,6 +59,9 @@ def write(encoder: json.JSONEncoder, value: Any) -> str:
 
 def _write_in_parts(encoder: json.JSONEncoder, value: Any, levels: int) -> str:
     kind = type(value)
+    if kind is str and len(value) > LARGE_BYTES:
+        starts = range(0, len(value), LARGE_BYTES)
+        return '"' + "".join(encoder.encode(value[start : start + LARGE_BYTES])[1:-1] for start in starts) + '"'
     if kind not in (dict, list) or not levels or not is_large(value):
         return encoder.encode(value)
     members = value
