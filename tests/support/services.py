@@ -76,14 +76,14 @@ class _Service:
                 child.kill()
         self.process.kill()
         self.process.wait()
-        until(lambda: all(map(_is_dead, children)))
+        until(lambda: all(map(is_dead, children)))
 
     def restart(self):
         self.stop()
         return self.start()
 
 
-def _is_dead(process):
+def is_dead(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -55,7 +55,6 @@ def _count_new(receipt: Receipt) -> None:
 
 def _tool(receipt: Receipt) -> str:
     """Return the tool's metric label. Callers choose unknown and dynamic tools' names, so those are grouped."""
-    upstream = receipt.tool_key.partition("/")[0]
-    if upstream == "dynamic" and receipt.tool not in BUILTIN_NAMES:
+    if receipt.upstream == "dynamic" and receipt.tool not in BUILTIN_NAMES:
         return "(dynamic)"
-    return receipt.tool if upstream else "(unknown)"
+    return receipt.tool if receipt.upstream else "(unknown)"

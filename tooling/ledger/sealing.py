@@ -73,7 +73,7 @@ def seal() -> None:
 
 
 def _settled(after: int) -> list[Json]:
-    """Return the next batch of events that no other can still appear among."""
+    """Return the next batch of events, stopping before any id that an open transaction might still commit."""
     through = settled_through(after, BATCH)
     return EVENTS.rows(f"WHERE t.id > %s AND t.id <= %s ORDER BY t.id LIMIT {BATCH}", after, through)
 

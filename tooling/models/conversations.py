@@ -32,7 +32,7 @@ class AnnouncedCall(models.Model):
 
 
 class PrunedConversation(models.Model):
-    """What must still hold if a conversation goes on after its session was pruned."""
+    """A conversation's project, labels and end, kept in case it goes on after its session was pruned."""
 
     key = models.TextField(primary_key=True)
     project = models.TextField()

@@ -22,7 +22,7 @@ class Search(models.Model):
     found = models.TextField()  # the tools' names, best first, with spaces between
     semantic = models.BooleanField()
     at = models.DateTimeField(default=timezone.now)
-    until = models.DateTimeField()  # A later call is not put down to this search.
+    until = models.DateTimeField()  # A later call does not count as a result of this search.
     settled = models.BooleanField(default=False)
 
     class Meta:

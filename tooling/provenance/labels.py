@@ -8,7 +8,7 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from tooling.ledger import events
+from tooling.ledger import events, raw_rows
 from tooling.models import Conversation, Session, SessionLabel
 from tooling.models.sessions import SessionKind
 from tooling.runtime import group_commit, sql
@@ -81,7 +81,7 @@ def names_for_call(session: Session, receipt_id: str, sent_at: datetime | None) 
     """Return the labels by which a call is judged: not those that it brought itself, nor those since it was sent."""
     roots = _roots(session)
     statement = (
-        f"SELECT DISTINCT name FROM tooling_sessionlabel WHERE root_id IN ({', '.join(['%s'] * len(roots))})"
+        f"SELECT DISTINCT name FROM tooling_sessionlabel WHERE root_id IN ({raw_rows.marks(roots)})"
         f" AND COALESCE(receipt_id, '') <> %s {'AND at < %s' if sent_at else ''} ORDER BY name"
     )
     return tuple(name for (name,) in sql.rows(statement, *roots, receipt_id, *filter(None, [sent_at])))

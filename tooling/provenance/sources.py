@@ -12,6 +12,7 @@ from django.utils import timezone
 from tooling.core.jsontext import Json
 from tooling.core.provenance import trust
 from tooling.core.snapshot import ConfigSnapshot
+from tooling.ledger import raw_rows
 from tooling.models import Receipt, Session, ValueSource
 from tooling.runtime import encryption, sql
 
@@ -102,7 +103,7 @@ def find(
     lineage = [session.id, *session.ancestors]
     statement = (
         "SELECT name, tool_key, trust_version, hashes FROM tooling_valuesource"
-        f" WHERE session_id IN ({', '.join(['%s'] * len(lineage))}) {'AND at <= %s' if before else ''}"
+        f" WHERE session_id IN ({raw_rows.marks(lineage)}) {'AND at <= %s' if before else ''}"
         " ORDER BY tool_key <> '', id"
     )
     for name, tool_key, version, hashes in sql.rows(statement, *lineage, *filter(None, [before])) if wanted else ():

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.dynamic import define, error_text, fresh_name, times, value
 from tests.support.server import Toolcrib, ending, until
+from tests.support.services import is_dead
 from tooling.core import source_analysis
 
 CONFIG = {"agents": {"coder": {"groups": ["dynamic", "code"]}, "another": {"groups": ["code"]}}}
@@ -41,13 +42,6 @@ def script(session, code, **options):
 
 def workers(server):
     return [child for child in psutil.Process(server.process.pid).children() if child.name() == "monty"]
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("case", BAD)
@@ -104,7 +98,7 @@ def test_a_worker_that_died_while_idle_costs_no_call(server):
     for worker in workers(server):
         with contextlib.suppress(psutil.NoSuchProcess):
             worker.kill()
-        until(lambda worker=worker: gone(worker))
+        until(lambda worker=worker: is_dead(worker))
     assert value(script(session, "2")) == {"result": 2}
 
 
@@ -121,14 +115,14 @@ def test_workers_start_on_first_use_and_none_is_left_behind(tmp_path):
         endless = script(session, LOOP, wait=0)
         (worker,) = until(lambda: workers(server))
         server.post(f"/receipts/{endless['id']}/cancel", {})
-        until(lambda: gone(worker))
+        until(lambda: is_dead(worker))
         for how in (signal.SIGTERM, signal.SIGKILL):
             value(script(session, str(how.value)))  # The same code just after a restart could be taken for a re-send.
-            (worker,) = (worker for worker in workers(server) if not gone(worker))
+            (worker,) = (worker for worker in workers(server) if not is_dead(worker))
             server.stop(how)
-            until(lambda worker=worker: gone(worker))
+            until(lambda worker=worker: is_dead(worker))
             server.start(env={"TOOLCRIB_SANDBOX_SECONDS": "1.5"})
         script(session, LOOP, wait=0)
         (worker,) = until(lambda: [worker for worker in workers(server) if worker.cpu_times().user > 0.02])
         server.stop(signal.SIGKILL)
-        until(lambda: gone(worker))
+        until(lambda: is_dead(worker))
