@@ -57,7 +57,7 @@ class GroupCommitWriter:
         return await self.commit_locked((), functools.partial(function, *args, **kwargs))
 
     async def commit_locked(self, names: Collection[str], function: Callable[[], T]) -> T:
-        """Like `commit`, under these named locks. A batch takes all its locks first, since it could else deadlock."""
+        """Like `commit`, under these named locks. A batch takes all its locks first, to avoid deadlock."""
         if self._watchdog.db_unavailable:
             raise Unavailable(UNWRITABLE)
         if self._thread is None:

@@ -36,7 +36,7 @@ _turns: weakref.WeakValueDictionary[tuple[Stage, str], asyncio.Semaphore] = weak
 
 
 def turn(stage: Stage, caller: str) -> asyncio.Semaphore:
-    """Return what a caller's work at this stage must hold."""
+    """Return the semaphore that a caller's work at this stage must hold."""
     return _turns.setdefault((stage, caller), asyncio.Semaphore(DOWNLOADS if stage == Stage.DOWNLOAD else 1))
 
 

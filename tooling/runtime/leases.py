@@ -97,7 +97,7 @@ class Lease:
         self.has_peers = bool(peers)
 
     def is_leader(self) -> bool:
-        """Return whether this process does the work that one can do for all: whether no older one is fit to.
+        """Return whether this is the oldest live process that is not stopping. It runs the shared maintenance.
 
         Two processes may both think so for a moment, so that work must be safe to do twice.
         """
@@ -131,7 +131,7 @@ class Lease:
         return removed > 0
 
     def _remove_expired_by_wall_clock(self) -> bool:
-        """Do so in a command, which holds no lease and cannot watch the peers for the length of one."""
+        """Remove expired peers in a command, which holds no lease and exits too soon to watch their heartbeats."""
         peers = Process.objects.exclude(id=self._process_id)
         ended = [id for id in peers.values_list("id", flat=True) if _remove_if_unlocked(self._folder / id)]
         expired = peers.filter(Q(id__in=ended) | Q(seen_at__lt=timezone.now() - LEASE))

@@ -82,7 +82,7 @@ async def _repeat(job: Job) -> None:
 
 
 def _until_next_run(job: Job) -> float:
-    """Return the time to the next multiple of a job's interval. Jobs that wake together cost far less than apart."""
+    """Return the time to the next multiple of a job's interval. Jobs then wake together, which saves idle CPU."""
     interval = _interval(job)
     wait = interval - (time.monotonic() + _PHASE) % interval
     return wait + interval if wait < NEGLIGIBLE_SECONDS else wait  # A timer may fire a little early.
