@@ -3,7 +3,7 @@
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from django.utils import timezone
 
@@ -17,14 +17,13 @@ from tooling.runtime import sql
 
 SETTLE = 4  # seconds, for the sealing and the roll-ups that calls leave behind
 EVENTS = 4096
+IDLE_SECONDS = 20
 MEASURES = (
     "CPU ms a call, in Toolcrib",
-    "CPU ms a call, in PostgreSQL",
-    "Idle, per cent of a core, in Toolcrib",
-    "Idle, per cent of a core, in PostgreSQL",
     "Calls a second, 16 callers",
+    "Idle, per cent of a core, in all of Toolcrib's processes",
+    "CPU ms a call, in PostgreSQL",
     "Bytes stored a call",
-    "Bytes stored a call, after its first day",
     "Bytes of PostgreSQL's write-ahead log a call",
     "Calls sealed a second",
     "Calls pruned a second",
@@ -44,14 +43,12 @@ def ask(server, statement):
 
 
 def stored(server, postgres):
-    """Bytes in all, bytes once the unredacted results have expired, and bytes of write-ahead log."""
+    """Bytes in the database, and bytes of write-ahead log."""
     if not postgres:
-        whole = ask(server, SQLITE_BYTES)
-        server.inside(lambda: models.Payload.objects.all().delete())
-        return whole, ask(server, SQLITE_BYTES), 0
-    whole = ask(server, "SELECT pg_database_size(current_database())")
-    results = ask(server, "SELECT pg_total_relation_size('tooling_payload')")
-    return whole, whole - results, ask(server, "SELECT pg_current_wal_lsn() - '0/0'")
+        return ask(server, SQLITE_BYTES), 0
+    return ask(server, "SELECT pg_database_size(current_database())"), ask(
+        server, "SELECT pg_current_wal_lsn() - '0/0'"
+    )
 
 
 def per_second(server, count, function):
@@ -75,22 +72,29 @@ def maintenance_rates(server):
     return sealed, pruned
 
 
-def column(server, calls, postgres=None):
+def side_by_side(servers, calls):
+    """Return each server's CPU a call, calls a second and idle CPU. They take short turns, so their ratios hold."""
+    targets = [load_client.personal_target(server) for server in servers]
+    load_client.in_turns(targets, 1, load_client.MODERN, 300, 16, settle=SETTLE)
+    cpu = [load_client.cpu_seconds(target.pid) for target in targets]
+    time.sleep(IDLE_SECONDS)
+    idle = [(load_client.cpu_seconds(t.pid) - old) / IDLE_SECONDS * 100 for t, old in zip(targets, cpu, strict=True)]
+    busy = load_client.in_turns(targets, max(calls // 320, 1), load_client.MODERN, 320, 16, settle=SETTLE)
+    return [(figures.cpu_ms, figures.per_second, per_cent) for figures, per_cent in zip(busy, idle, strict=True)]
+
+
+def alone(server, calls, postgres=None):
+    """Return what the calls cost the database, and how fast they are sealed and pruned."""
+
     def cpu_seconds():
-        return load_client.cpu_seconds(server.process.pid), load_client.cpu_seconds(
-            postgres.process.pid
-        ) if postgres else 0
+        return load_client.cpu_seconds(postgres.process.pid) if postgres else 0
 
     target = load_client.personal_target(server)
-    load_client.measure(target, load_client.MODERN, 300, 16, settle=SETTLE)
-    cpu = cpu_seconds()
-    time.sleep(SETTLE)
-    idle = [(new - old) / SETTLE * 100 for old, new in zip(cpu, cpu_seconds(), strict=True)]
     before, cpu = stored(server, postgres), cpu_seconds()
-    rate = load_client.measure(target, load_client.MODERN, calls, 16, settle=SETTLE).per_second
-    busy = [(new - old) / calls * 1000 for old, new in zip(cpu, cpu_seconds(), strict=True)]
+    load_client.measure(target, load_client.MODERN, calls, 16, settle=SETTLE)
+    busy = (cpu_seconds() - cpu) / calls * 1000
     sizes = [(new - old) / calls for old, new in zip(before, stored(server, postgres), strict=True)]
-    return *busy, *idle, rate, *sizes, *maintenance_rates(server)
+    return busy, *sizes, *maintenance_rates(server)
 
 
 @contextmanager
@@ -107,14 +111,15 @@ def serving(upstream, workers=1, **env):
 
 
 def main(calls=20_000):
-    with peers.upstream() as upstream:
-        with serving(upstream) as server:
-            columns = [column(server, calls)]
-        with DurablePostgres() as postgres, Redis() as redis:
-            for workers in (1, 2):
-                env = {"TOOLCRIB_DATABASE_URL": postgres.new_database(), "TOOLCRIB_BROKER_URL": redis.url}
-                with serving(upstream, workers, **env) as server:
-                    columns.append(column(server, calls, postgres))
+    with peers.upstream() as upstream, DurablePostgres() as postgres, ExitStack() as stack:
+        servers = [stack.enter_context(serving(upstream))]
+        for workers in (1, 2):
+            redis = stack.enter_context(Redis())
+            env = {"TOOLCRIB_DATABASE_URL": postgres.new_database(), "TOOLCRIB_BROKER_URL": redis.url}
+            servers.append(stack.enter_context(serving(upstream, workers, **env)))
+        compared = side_by_side(servers, calls)
+        databases = None, postgres, postgres
+        columns = [(*a, *alone(b, calls // 2, c)) for a, b, c in zip(compared, servers, databases, strict=True)]
     print("| Measure | SQLite | PostgreSQL | PostgreSQL, two processes |\n|---|---|---|---|")
     for measure, *figures in zip(MEASURES, *columns, strict=True):
         print(f"| {measure} |", *(f"{figure:,.{2 if 0 < figure < 100 else 0}f} |" for figure in figures))
