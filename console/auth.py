@@ -35,7 +35,7 @@ class Principal:
 
     @property
     def caller(self) -> str:
-        """Whose turn its large values wait for."""
+        """The name under which work on its large values is queued."""
         holder = self.credential.person
         return large_values.caller_of(self.credential.agent, holder.username if holder else None)
 

@@ -8,7 +8,6 @@ from console.api import entries
 from console.api.admin import READER, ByName, Page, threaded
 from console.api.base import ApiRequest, problems
 from console.api.schemas import EntryOut
-from console.presenters import states
 from tooling.config import snapshot_store
 from tooling.core.config_schema import AgentSpec
 from tooling.core.errors import NotFound
@@ -38,7 +37,7 @@ class AgentDetailOut(AgentOut):
 
 def _described(snapshot: ConfigSnapshot, name: str, stored: dict[str, entries.StoredEntryOut]) -> AgentOut:
     rules = [rule.name for rule in snapshot.rules if rule.covers(name)]
-    paused = states.is_paused(snapshot, PauseKind.AGENT, name)
+    paused = snapshot.pause_of(PauseKind.AGENT, name) is not None
     return AgentOut(name, paused, rules, snapshot.agents[name], stored.get(name))
 
 

@@ -4,10 +4,10 @@ from django.http import HttpResponse
 from ninja import Query, Router
 from pydantic import BaseModel, Field
 
-from console.api.base import ApiRequest, Bearer, answer, problems
+from console.api.admin import READER
+from console.api.base import ApiRequest, answer, problems
 from tooling import feed
 from tooling.core.errors import RequestError
-from tooling.core.roles import Right
 from tooling.runtime import concurrency
 
 router = Router()
@@ -23,7 +23,7 @@ class EventsOut(BaseModel):
     next: str = Field(description="The `after` of the next request. It is never null.")
 
 
-@router.get("", auth=Bearer(right=Right.READ), response=EventsOut, openapi_extra=problems(409))
+@router.get("", auth=READER, response=EventsOut, openapi_extra=problems(409))
 async def list_events(request: ApiRequest, query: Query[Place]) -> HttpResponse:
     """Oldest first. A page also ends at about 1 MiB, so only an empty one means that there is no more yet."""
     if "cursor" in request.GET:  # Other lists take it. If it were ignored, a reader would get the first page for ever.

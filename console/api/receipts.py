@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from console import filters
 from console.api import schemas
-from console.api.admin import ANY_USER
+from console.api.admin import ADMIN, ANY_USER
 from console.api.base import ApiRequest, Bearer, answer, answer_with_results, connection_of, problems
 from console.auth import AGENT_KINDS
 from console.serializers import event_document, provenance_document, receipt_document
@@ -87,9 +87,7 @@ async def approve(request: ApiRequest, id: str, body: schemas.ApproveIn | None =
     return await concurrency.run_db(_for_people, receipt)
 
 
-@router.post(
-    "/{id}/always-allow", auth=Bearer(right=Right.ADMINISTER), response=schemas.ReceiptOut, openapi_extra=problems(409)
-)
+@router.post("/{id}/always-allow", auth=ADMIN, response=schemas.ReceiptOut, openapi_extra=problems(409))
 async def always_allow(request: ApiRequest, id: str, body: schemas.AlwaysAllowIn | None = None) -> HttpResponse:
     """Approve the call, and write a rule that lets its agent use its tool without asking."""
     given = body or schemas.AlwaysAllowIn()

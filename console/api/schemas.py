@@ -208,7 +208,9 @@ class ApproveIn(NoteIn):
 
     arguments: Json | None = Field(None, description="An edit of the redacted arguments. Leave masks as they are.")
     version: int | None = Field(None, description="The version of the arguments that was shown.")
-    for_session: bool = Field(False, description="Also allow this tool, under this rule, for the rest of the session.")
+    for_session: bool = Field(
+        False, description="Also allow this tool, under this rule, in this session for 15 minutes."
+    )
 
 
 class AlwaysAllowIn(NoteIn):

@@ -141,7 +141,7 @@ def _describer(snapshot: ConfigSnapshot) -> Callable[[str], UpstreamOut]:
     return lambda name: UpstreamOut(
         name=name,
         state=states.of_upstream(snapshot, name)[0].lower().replace("-", "_").replace(" ", "_"),
-        paused=states.is_paused(snapshot, PauseKind.UPSTREAM, name),
+        paused=snapshot.pause_of(PauseKind.UPSTREAM, name) is not None,
         error=errors.get(upstream_check(name)),
         synced_at=synced.get(name),
         tools=len(tools[name]),

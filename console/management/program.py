@@ -37,7 +37,7 @@ WITHOUT_SETTINGS = ("apply", "connect", "demo", "hook", "schema", "stdio", "test
 
 
 def _use_our_settings(command: str) -> None:
-    """Our own commands create the home when they need it. Django's get it with the settings."""
+    """Select the settings. Our commands create the home only once they need it; Django's do so on loading them."""
     from console import home
 
     os.environ["DJANGO_SETTINGS_MODULE"] = "console.settings"
@@ -46,7 +46,7 @@ def _use_our_settings(command: str) -> None:
 
 @contextlib.contextmanager
 def _without_collecting() -> Iterator[None]:
-    """What imports create lives as long as the process, so searching it for garbage, now or at exit, is wasted."""
+    """Turn off garbage collection for the block, then exempt what it made. Imported objects never become garbage."""
     gc.disable()
     try:
         yield

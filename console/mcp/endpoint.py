@@ -121,7 +121,7 @@ def _relayed(failure: AttemptError, modern: bool) -> RpcError:
     code = theirs.get("code")
     if modern and code == resources.NOT_FOUND:
         code = jsonrpc.INVALID_PARAMS
-    # Other codes speak of the upstream's own envelope or era, and would mislead this client about ours.
+    # Other codes describe the upstream's own envelope or era, and would mislead this client about ours.
     passed = (jsonrpc.INVALID_PARAMS, jsonrpc.INVALID_REQUEST, resources.NOT_FOUND, *tools_call.FOR_THE_CLIENT[modern])
     if not isinstance(code, int) or (-32768 <= code <= -32000 and code not in passed):
         code = jsonrpc.INTERNAL_ERROR
@@ -163,6 +163,7 @@ async def _without_body(request: Request) -> None:
 
 
 async def _post(request: Request) -> None:
+    """Parse one JSON-RPC message, and run its method or handle it as a notification."""
     exchange = request.exchange
     try:
         message = await large_values.parse(request.who.caller, await exchange.body())

@@ -16,7 +16,7 @@ from tooling.upstreams import back_channel, forwarding
 from tooling.upstreams.forwarding import ForwardedRequest
 
 SUBSCRIPTIONS = 100
-_NOT_THEIRS = ("resultType", "requestState", "ttlMs", "cacheScope")  # Permission is live, so nothing may be cached.
+_NOT_RELAYED = ("resultType", "requestState", "ttlMs", "cacheScope")  # Permission is live, so nothing may be cached.
 
 
 def lister(kind: resources.Kind) -> Callable[[Request], Awaitable[Json]]:
@@ -67,7 +67,7 @@ async def _relay(request: Request, admit: Callable[[Session], Awaitable[Forwarde
         forwarding.stop(channel)
         raise
     if "result" in listener.outcome:
-        return {name: value for name, value in listener.outcome["result"].items() if name not in _NOT_THEIRS}
+        return {name: value for name, value in listener.outcome["result"].items() if name not in _NOT_RELAYED}
     if error := listener.outcome.get("error"):
         raise UpstreamError(error["message"], rpc=error)
     if listener.question:

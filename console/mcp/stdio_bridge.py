@@ -21,20 +21,20 @@ from tooling.runtime.proxies import Proxies, ProxyUnusable
 
 VERSION = "io.modelcontextprotocol/protocolVersion"
 NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
-GOODBYE_SECONDS = 2
+END_SESSION_SECONDS = 2
 _PLAIN = re.compile(r"(?!=\?base64\?)[!-~]([ -~]*[!-~])?")
 
 
 class Undelivered(Exception):
-    """The gateway gave no answer in MCP."""
+    """The gateway could not be reached, refused the request, or did not answer in MCP."""
 
 
 class BadKey(Undelivered):
-    """No later message can succeed either."""
+    """The gateway refused the key, so no later message can succeed either."""
 
 
 async def serve(url: str, key: str) -> None:
-    """Until the client closes its end."""
+    """Relay messages until the client closes standard input or a signal arrives, then end the session."""
     headers = {
         "authorization": f"Bearer {key}",
         "toolcrib-session": f"stdio-{secrets.token_hex(8)}",
@@ -76,7 +76,7 @@ def _error(id: object, code: int, text: str) -> None:
 
 
 async def _input() -> AsyncIterator[bytes]:
-    """A thread reads it, since it may be a pipe, a file or a terminal."""
+    """Yield the lines of standard input. A thread reads them, since it may be a pipe, a file or a terminal."""
     loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes]()
 
     def read() -> None:
@@ -92,6 +92,7 @@ async def _input() -> AsyncIterator[bytes]:
 
 
 async def _messages(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
+    """Yield the JSON-RPC messages of a JSON response or an event stream."""
     if response.content_type == "application/json":
         yield jsontext.loads(await response.read())
     elif response.content_type == "text/event-stream":
@@ -106,15 +107,18 @@ async def _messages(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
 
 
 def _header(value: str) -> str:
+    """Return a header's value, in MCP's base64 form unless it is plain ASCII."""
     return (
         value if _PLAIN.fullmatch(value) else f"=?base64?{base64.b64encode(value.encode(errors='replace')).decode()}?="
     )
 
 
 class Bridge:
+    """Relays the messages of one client, in either era of MCP."""
+
     def __init__(self, http: aiohttp.ClientSession, url: str) -> None:
         self._http, self._url = http, url
-        self._hello: Json | None = None  # the client's `initialize`
+        self._initialize: Json | None = None  # the client's `initialize`
         self._session: dict[str, str] = {}  # the headers of a handshake session
         self._renewing = asyncio.Lock()
         self._standing = False  # whether a modern request has opened the standing session
@@ -128,35 +132,37 @@ class Bridge:
         await self._post({"jsonrpc": "2.0", "id": 0, "method": "ping"}, {}, quietly=True)
         async with self._tasks:
             async for line in _input():
-                await self._take(line)
+                await self._dispatch(line)
             for stream in self._streams:  # Requests are left to finish.
                 stream.cancel()
 
-    async def _take(self, line: bytes) -> None:
+    async def _dispatch(self, line: bytes) -> None:
+        """Parse one line from the client, and start sending it."""
         try:
             message = jsontext.loads(line)
         except ValueError:
             return _error(None, -32700, "The line is not JSON.")
         match message:
             case {"method": "initialize"}:
-                self._hello, self._session = message, {}
-                await self._carry(message, self._post(message, {}))  # What follows needs its session.
+                self._initialize, self._session = message, {}
+                await self._deliver(message, self._post(message, {}))  # What follows needs its session.
                 self._streams.append(self._tasks.create_task(self._listen()))
             case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}} if (
                 id in self._modern
             ):
                 self._modern[id].cancel()  # Over HTTP, a modern client cancels by hanging up.
             case {"method": str(method), "id": str(id) | int(id), "params": {"_meta": dict(meta)}} if VERSION in meta:
-                task = self._modern[id] = self._tasks.create_task(self._carry(message, self._send_modern(message)))
+                task = self._modern[id] = self._tasks.create_task(self._deliver(message, self._send_modern(message)))
                 task.add_done_callback(lambda _: self._modern.pop(id, None))
                 self._streams += [task] if method == "subscriptions/listen" else []
             case dict():
-                self._tasks.create_task(self._carry(message, self._send_handshake(message)))
+                self._tasks.create_task(self._deliver(message, self._send_handshake(message)))
             case _:
                 _error(None, -32600, "Send one JSON-RPC message on each line.")
         return None
 
-    async def _carry(self, message: Json, sending: Coroutine[Any, Any, object]) -> None:
+    async def _deliver(self, message: Json, sending: Coroutine[Any, Any, object]) -> None:
+        """Await the sending of a message. If a request cannot be delivered, answer it with an error."""
         try:
             await sending
         except Undelivered as error:
@@ -189,8 +195,8 @@ class Bridge:
             return
         # The gateway has ended the session, and so took nothing. A client on stdio has no way to open another.
         async with self._renewing:
-            if self._session is session and self._hello:
-                await self._post(self._hello, {}, quietly=True)
+            if self._session is session and self._initialize:
+                await self._post(self._initialize, {}, quietly=True)
                 _write({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
         if not await self._post(message, self._session):
             raise Undelivered("The gateway has ended this session. Launch the command again.")
@@ -205,7 +211,7 @@ class Bridge:
                 await self._check(response)
                 async for reply in _messages(response):
                     answered = answered or "method" not in reply
-                    self._note(message, reply.get("result") or {}, response)
+                    self._remember(message, reply.get("result") or {}, response)
                     if not quietly:
                         _write(reply)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ProxyUnusable) as error:
@@ -227,7 +233,8 @@ class Bridge:
         if response.status != 202 and response.content_type not in ("application/json", "text/event-stream"):
             raise Undelivered(f"{self._url} answered with HTTP {response.status}, and not in MCP. Check the address.")
 
-    def _note(self, message: Json, result: Json, response: aiohttp.ClientResponse) -> None:
+    def _remember(self, message: Json, result: Json, response: aiohttp.ClientResponse) -> None:
+        """Keep what later requests need from a result: the session's headers, or the tools' schemas."""
         if message.get("method") == "initialize" and (issued := response.headers.get("mcp-session-id")):
             self._session = {"mcp-session-id": issued, "mcp-protocol-version": result["protocolVersion"]}
         elif message.get("method") == "tools/list" and "tools" in result:
@@ -235,7 +242,7 @@ class Bridge:
             self._schemas = {name: s for name, s in schemas.items() if b'"x-mcp-header"' in jsontext.encode(s)}
 
     async def _listen(self) -> None:
-        """A handshake session's own stream, opened again whenever it ends."""
+        """Relay a handshake session's GET stream, and open it again whenever it ends."""
         while self._session:
             with contextlib.suppress(aiohttp.ClientError, ValueError):
                 async with self._http.get(self._url, headers=self._session, allow_redirects=False) as response:
@@ -245,7 +252,11 @@ class Bridge:
             await asyncio.sleep(2)
 
     async def end_session(self) -> None:
-        for headers in [self._session] * bool(self._session) + [{}] * self._standing:
+        """End the handshake session and the standing session, whichever were opened."""
+        opened = [self._session] if self._session else []
+        if self._standing:
+            opened.append({})  # The headers that every request has name it.
+        for headers in opened:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(GOODBYE_SECONDS), self._http.delete(self._url, headers=headers):
+                async with asyncio.timeout(END_SESSION_SECONDS), self._http.delete(self._url, headers=headers):
                     pass

@@ -5,16 +5,12 @@ from typing import Any
 from django.utils import timezone
 
 from tooling.core.config_schema import CheckSpec
-from tooling.core.snapshot import ConfigSnapshot, PauseKind, upstream_check
+from tooling.core.snapshot import ConfigSnapshot, upstream_check
 from tooling.models import Tool
 from tooling.sessions import previews
 from tooling.upstreams import health
 
 _CHECK_KINDS = ("env", "file", "http", "tcp", "command", "python")
-
-
-def is_paused(snapshot: ConfigSnapshot, kind: PauseKind, name: str) -> bool:
-    return any((pause.kind, pause.target) == (kind, name) for pause in snapshot.pauses)
 
 
 def of_upstream(snapshot: ConfigSnapshot, name: str) -> tuple[str, str]:
@@ -24,7 +20,7 @@ def of_upstream(snapshot: ConfigSnapshot, name: str) -> tuple[str, str]:
         return "disabled", "plain"
     if verdict is None:
         return "syncing", "busy"
-    if verdict.detail.startswith("Sign-in needed"):
+    if verdict.needs_sign_in:
         return "Sign-in needed", "wait"
     return ("up", "good") if verdict.ok else ("down", "bad")
 

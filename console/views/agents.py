@@ -50,10 +50,7 @@ def index(request: PageRequest) -> HttpResponse:
     keys = Credential.objects.filter(kind=CredentialKind.AGENT).values("agent")
     uses = {row["agent"]: row for row in keys.annotate(count=Count("id", filter=is_valid), last=Max("last_used_at"))}
     rows = paging.by_number(request, list(snapshot.agents))
-    agents = [
-        (name, snapshot.agents[name], uses.get(name), config_edit.pause_of(snapshot, PauseKind.AGENT, name))
-        for name in rows
-    ]
+    agents = [(name, snapshot.agents[name], uses.get(name), snapshot.pause_of(PauseKind.AGENT, name)) for name in rows]
     return render(request, "agents/index.html", {"rows": rows, "agents": agents})
 
 
@@ -86,7 +83,7 @@ def _render_agent(request: PageRequest, name: str, key: str = "") -> HttpRespons
         "person_reason": visibility.person_reason(snapshot, name, person),
         **_connect_context(name, key),
         "spec": snapshot.agents[name],
-        "pause": config_edit.pause_of(snapshot, PauseKind.AGENT, name),
+        "pause": snapshot.pause_of(PauseKind.AGENT, name),
         "rules": [rule for rule in snapshot.rules if rule.covers(name)],
         "sessions": with_counts().filter(agent=name).order_by("-id")[:5],
     }

@@ -21,7 +21,7 @@ from tooling.core.config_schema import KINDS
 from tooling.core.diff import EntryChange
 from tooling.core.errors import AttemptError, NotFound, RequestError, SignInNeeded
 from tooling.core.roles import Right
-from tooling.core.snapshot import ConfigSnapshot, Pause, PauseKind
+from tooling.core.snapshot import ConfigSnapshot
 from tooling.models import ENTRIES, ConfigEntry, DeclaredEntry, Tool
 from tooling.sessions import previews
 from tooling.upstreams import setup, trials
@@ -46,11 +46,6 @@ def entry_context(kind: str, name: str) -> dict[str, Any]:
         "host_only": host_only,
         "read_only": host_only or bool(declared and declared.source.locked),
     }
-
-
-def pause_of(snapshot: ConfigSnapshot, kind: PauseKind, name: str) -> Pause | None:
-    """Return the pause in force on an agent, a tool or an upstream, if there is one."""
-    return next((pause for pause in snapshot.pauses if (pause.kind, pause.target) == (kind, name)), None)
 
 
 def editable_entry(snapshot: ConfigSnapshot, kind: str, name: str) -> dict[str, Any]:
@@ -123,7 +118,7 @@ class AgentImpact(NamedTuple):
 
 
 def _effects(report: Report) -> Iterator[tuple[str, Catalog, Catalog, list[EntryChange]]]:
-    """Yield a change's effect on each agent's new sessions, and on a person's apart where that differs."""
+    """Yield a change's effect on each agent's new sessions: twice if it differs for a person and a shared key."""
     shared = {effect[0]: effect for effect in previews.effects(report)}
     personal = {effect[0]: effect for effect in previews.effects(report, for_people=True)}
     for agent in sorted({*shared, *personal}):

@@ -62,7 +62,7 @@ class Item(NamedTuple):
 
 def _timed_by_id(rows: Iterable[Receipt | Session], kind: ItemKind) -> Iterator[Item]:
     """Time each row by its id. Rows are fetched by id too, so no page can skip or repeat one."""
-    return (Item(EPOCH + int(row.id[4:17], 16) * MICROSECOND, kind, row) for row in rows)
+    return (Item(EPOCH + ids.microseconds(row.id) * MICROSECOND, kind, row) for row in rows)
 
 
 def _items(session: Session, since: datetime) -> list[Item]:

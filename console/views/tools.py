@@ -153,7 +153,7 @@ def show(request: PageRequest, name: str) -> HttpResponse:
         ],
         "others": [agent for agent, why in reasons.items() if why.code == "not_granted"],
         "change": tool and row.quarantined and quarantine_context(snapshot, row),
-        "pause": config_edit.pause_of(snapshot, PauseKind.TOOL, row.full_name),
+        "pause": snapshot.pause_of(PauseKind.TOOL, row.full_name),
         "history": _history(row),
         "receipts": filters.brief(models.Receipt.objects.filter(tool=row.name)).order_by("-id")[:10],
         "open_sessions": _open_sessions(row.key, request.GET.get("cursor", "")),

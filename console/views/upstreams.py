@@ -31,7 +31,7 @@ def _upstream_context(snapshot: ConfigSnapshot, name: str) -> dict[str, Any]:
         raise NotFound("There is no such upstream. If it was removed, the audit log says when, and by whom.")
     state, tone = states.of_upstream(snapshot, name)
     spec = snapshot.upstreams[name]
-    pause = config_edit.pause_of(snapshot, PauseKind.UPSTREAM, name)
+    pause = snapshot.pause_of(PauseKind.UPSTREAM, name)
     return {"name": name, "spec": spec, "state": state, "tone": tone, "pause": pause}
 
 
@@ -178,7 +178,7 @@ def sign_in(request: PageRequest, name: str) -> HttpResponse:
     request.session.pop(connections.SIGN_IN_KEY, None)
     if request.htmx:
         return HttpResponseClientRedirect(url)
-    return render(request, "upstreams/leave.html", {"name": name, "url": url})
+    return render(request, "connections/leave.html", {"name": name, "url": url})
 
 
 @page(Right.OWN)

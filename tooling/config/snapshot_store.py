@@ -108,7 +108,7 @@ def load() -> ConfigSnapshot:
     while True:
         snapshot = _load_at(generation())
         if generation() == snapshot.generation:
-            snapshot.follow(_cache.snapshot)
+            snapshot.reuse_content_serial(_cache.snapshot)
             return snapshot
 
 

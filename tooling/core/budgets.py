@@ -49,7 +49,7 @@ def _amount(rule: Rule, facts: Json, assumed: Mapping[str, object]) -> int | Non
     value = assumed[source] if source in assumed else cel.compiled(source).value(facts)
     if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value < LARGEST_AMOUNT:
         return None
-    # 0.1 * 3 is a hair above 0.3, which must not round up. Any smaller amount still counts for something.
+    # Round to the nearest, since 0.1 * 3 is slightly above 0.3. An amount below a millionth counts as one millionth.
     return max(round(Decimal(str(value)) * UNIT), math.ceil(min(value, 1 / UNIT) * UNIT))
 
 

@@ -44,7 +44,7 @@ class TooLarge(RequestError):
 
 
 class Busy(RequestError):
-    """One agent or upstream has too many calls under way. Nothing ran."""
+    """A caller or an upstream is at a limit, such as on its calls under way or its open sessions. Nothing ran."""
 
     status = 429
 

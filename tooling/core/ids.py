@@ -18,6 +18,11 @@ def floor(prefix: str, moment: datetime) -> str:
     return f"{prefix}_{min(max(int(moment.timestamp() * 1e6), 0), 16**13 - 1):013x}"
 
 
+def microseconds(id: str) -> int:
+    """Return when an id was made, in microseconds since the epoch."""
+    return int(id.partition("_")[2][:13], 16)
+
+
 def time_of(id: str) -> datetime:
     """Return when an id was made."""
-    return datetime.fromtimestamp(int(id.partition("_")[2][:13], 16) / 1e6, UTC)
+    return datetime.fromtimestamp(microseconds(id) / 1e6, UTC)

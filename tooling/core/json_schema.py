@@ -84,7 +84,7 @@ class References:
         return self._resolve(schema["$ref"]) is not None
 
     def _resolve(self, reference: str) -> Json | None:
-        """Look up an id, an anchor or a JSON Pointer, and return {} if there is none."""
+        """Look up an id, an anchor or a JSON Pointer, and return None if there is none."""
         base, _, fragment = reference.partition("#")
         target: Any = self._named.get(base.rpartition("/")[2]) if base else self._root
         if fragment and not fragment.startswith("/"):

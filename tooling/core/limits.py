@@ -19,7 +19,7 @@ SOURCE_CHARACTERS = 100_000
 DEADLINE_SECONDS = 24 * 3600
 RESEND_SECONDS = 600  # for how long a call with no idempotency key can be recognised as a re-send
 LABEL_CHARACTERS = 200
-SHORTEST_CALL_ID = 12  # Shorter ids are counters, as some local models give, and would come again.
+SHORTEST_CALL_ID = 12  # Shorter ids are counters, as some local models give, and would repeat.
 
 
 def holder(agent: str, person: str | None) -> str:

@@ -13,7 +13,7 @@ _ANY_STRUCTURED_CONTENT = "2026-07-28"
 _COMPLETIONS = 100
 _NOTE_CHARACTERS = 2000
 _BLOCK: dict[str, Fix] = {"annotations": mcp_fields.annotations, "_meta": mapping}
-# Clients check these keys of a result's `_meta`. They speak of the upstream's own request, so nothing is lost.
+# Clients check these keys of a result's `_meta`. They describe the upstream's own request, so nothing is lost.
 _UPSTREAMS_OWN = ("progressToken", "io.modelcontextprotocol/related-task")
 
 
@@ -27,12 +27,13 @@ def tool_result(result: Json, revision: str) -> Json:
     if not is_carried:
         del fitted["structuredContent"]
     is_read = is_carried and revision >= _LINKS_AND_STRUCTURED_CONTENT
-    if not is_read and structured is not None and not _has_text(result.get("content")):
+    if not is_read and structured is not None and not has_text(result.get("content")):
         content.insert(0, _text_block(jsontext.dumps(structured)))
     return fitted
 
 
-def _has_text(content: Any) -> bool:
+def has_text(content: Any) -> bool:
+    """Return whether a result's content has a text block that is not empty."""
     blocks = content if isinstance(content, list) else []
     return any(isinstance(block, dict) and block.get("type") == "text" and block.get("text") for block in blocks)
 

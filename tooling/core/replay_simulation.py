@@ -39,7 +39,7 @@ class Recorded(NamedTuple):
 class History(Protocol):
     """What sessions had read before each call. Each method returns every answer that the ledger leaves possible.
 
-    `refused` has the calls that the configuration would have refused, which so bring no result and no label.
+    `refused` has the calls that the configuration would have refused. Those bring no result and no label.
     """
 
     def traced(
@@ -58,7 +58,7 @@ class Case(NamedTuple):
 
 
 class OutcomeKind(StrEnum):
-    """What happens to a call. Each value is also a key of CHANGES."""
+    """What happens to a call. Each value is also a key of `rule_replay.CHANGES`."""
 
     RUNS = "runs"
     HELD = "held"

@@ -31,13 +31,11 @@ def unavailable_reason(
         return reason
     for pause in snapshot.pauses:
         if (pause.kind, pause.target) in ((PauseKind.AGENT, agent), (PauseKind.UPSTREAM, upstream)):
-            return because("paused", by=pause.by, what=pause.what, note=pause.note)
+            return pause.reason
     verdict = snapshot.verdicts.get(upstream_check(upstream))
     if not (verdict and verdict.ok):
-        needs_sign_in = verdict and verdict.detail.startswith("Sign-in needed")
-        return because(
-            "upstream_down", upstream=upstream, trouble="needs a sign-in" if needs_sign_in else "is not answering"
-        )
+        trouble = "needs a sign-in" if verdict and verdict.needs_sign_in else "is not answering"
+        return because("upstream_down", upstream=upstream, trouble=trouble)
     for check in snapshot.group(upstream).checks:
         verdict = snapshot.verdicts.get(check)
         if not (verdict and verdict.ok):

@@ -179,7 +179,7 @@ def _change(old: Outcome, new: Outcome) -> str | None:
 
 
 def _changes(old: Judgement, new: Judgement) -> Iterable[str | None]:
-    """Return each change that is possible. Budgets that are in the same doubt come out the same way in both."""
+    """Return each change that is possible. A budget with equal figures has the same outcome in both."""
     if len(old.outcomes) == 1 == len(new.outcomes):
         return [_change(old.outcomes[0], new.outcomes[0])]
     is_alike = old.budget_state == new.budget_state

@@ -11,7 +11,7 @@ from tooling.core.config_schema import PERIODS, AgentSpec, RuleSpec
 from tooling.core.jsontext import Json
 from tooling.core.people import NOBODY, SELF, PersonFacts
 
-# Each voter's groups. None marks someone whose role cannot approve, and who so counts only as `@self`.
+# Each voter's groups. None marks someone whose role cannot approve, so their vote counts only as `@self`.
 Voters = Mapping[str, Collection[str] | None]
 
 

@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import NamedTuple, Required, TypedDict
 
 from tooling.core import globs, jsontext, tool_definitions
+from tooling.core.builtin_tools import BUILTINS
+from tooling.core.catalog import REFRESH_TOOL
 from tooling.core.config_schema import (
     BUILTIN_GROUPS,
     REFERENCE,
@@ -22,13 +24,11 @@ from tooling.core.globs import Globs
 from tooling.core.jsontext import Json
 from tooling.core.openapi.binding import OperationBinding
 from tooling.core.people import PersonFacts
+from tooling.core.reasons import Reason, because
 from tooling.core.rules import Rule
 
-BUILTIN_NAMES = frozenset(
-    """await_call search_capabilities call_tool session_status pending_permissions cancel_call list_dir read_text_file
-    glob_files content_search write_file edit_file define_dynamic_tool list_dynamic_tools promote_dynamic_tool
-    list_dynamic_tool_versions activate_dynamic_tool_version rollback_dynamic_tool_version execute_code""".split()  # noqa: SIM905
-)
+# The refresh tool is left out, because it is listed only where no other tool has its name.
+BUILTIN_NAMES = frozenset(BUILTINS) - {REFRESH_TOOL}
 _NO_SETTINGS = ToolSpec()
 
 
@@ -137,6 +137,11 @@ class Verdict(NamedTuple):
     detail: str = ""
     flip: int | None = None
 
+    @property
+    def needs_sign_in(self) -> bool:
+        """Whether an upstream's check failed because its OAuth grant or its person's connection is missing."""
+        return self.detail.startswith("Sign-in needed")
+
 
 class Pause(NamedTuple):
     """An operator's stop on an agent, a person, a tool, an upstream or all writes."""
@@ -149,6 +154,11 @@ class Pause(NamedTuple):
     @property
     def what(self) -> str:
         return "all writes" if self.kind == PauseKind.WRITES else f"the {self.kind} {self.target}"
+
+    @property
+    def reason(self) -> Reason:
+        """The reason that is given for whatever this pause covers."""
+        return because("paused", by=self.by, what=self.what, note=self.note)
 
     @property
     def version(self) -> str:
@@ -209,13 +219,13 @@ class ConfigSnapshot:
     tools_generation: int = -1  # A snapshot that is loaded at the same one has the same `tools`.
     # Values derived from a snapshot are cached on it or under its serial, so they can never be stale.
     serial: int = field(default_factory=itertools.count().__next__, init=False)  # a key for caches kept elsewhere
-    # Likewise, for what depends on the fields above alone, and not on credentials or people.
+    # The key for caches that do not depend on credentials or people. It is kept if only the generation changes.
     content_serial: int = field(default_factory=itertools.count().__next__, init=False)
     known_available: set[tuple[object, ...]] = field(default_factory=set, init=False, repr=False)  # see `check_live`
     _groups_of: dict[str, tuple[str, ...]] = field(default_factory=dict, init=False, repr=False)
     _rules_for: dict[tuple[str, str], tuple[Rule, ...]] = field(default_factory=dict, init=False, repr=False)
 
-    def follow(self, earlier: "ConfigSnapshot") -> None:
+    def reuse_content_serial(self, earlier: "ConfigSnapshot") -> None:
         """Take an earlier snapshot's `content_serial` if only the generation differs, as after a key is revoked."""
         if self.tools is earlier.tools and self._content() == earlier._content():
             object.__setattr__(self, "content_serial", earlier.content_serial)
@@ -265,6 +275,10 @@ class ConfigSnapshot:
     @cached_property
     def paused_people(self) -> dict[str, Pause]:
         return {pause.target: pause for pause in self.pauses if pause.kind == PauseKind.PERSON}
+
+    def pause_of(self, kind: PauseKind, name: str) -> Pause | None:
+        """Return the pause in force on an agent, a tool or an upstream, if there is one."""
+        return next((pause for pause in self.pauses if (pause.kind, pause.target) == (kind, name)), None)
 
     def may_act_as(self, person: PersonFacts, agent: str) -> bool:
         """Return whether a person may use an agent. An agent that names no people is for shared keys alone."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tooling.core import receipt_states
+from tooling.core import ids, receipt_states
 
 LATENCY_RATIO = 1.1  # between the edges of a latency bin
 
@@ -91,7 +91,7 @@ Sums = defaultdict[Key, Sum]
 
 def seconds(id: str) -> int:
     """Return the Unix time at which an id was made."""
-    return int(id[4:17], 16) // 1_000_000
+    return ids.microseconds(id) // 1_000_000
 
 
 def fold(calls: Iterable[Call], step: int) -> Sums:
@@ -107,8 +107,8 @@ def fold(calls: Iterable[Call], step: int) -> Sums:
     sums = Sums(Sum)
     for (start, agent, upstream, tool, state, error, bin), same in alike.items():
         times = [] if bin is None else [call.ms or 0 for call in same]
-        ids = [call.id for call in same]
-        total = Sum(len(same), len(times), sum(times), max(times, default=0), min(ids), max(ids))
+        call_ids = [call.id for call in same]
+        total = Sum(len(same), len(times), sum(times), max(times, default=0), min(call_ids), max(call_ids))
         sums[Key("tool", start, tool, state, error, upstream)].add(total)
         for scope in {"", upstream}:
             sums[Key("state", start, "", state, "", scope)].add(total)

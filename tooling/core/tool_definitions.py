@@ -44,14 +44,7 @@ def fault(definition: Json) -> str:
     validator = Validator(definition.get("inputSchema"))
     if not validator.is_usable:
         return validator.fault or ""
-    return "" if _takes_an_object(validator.schema) else 'the input schema\'s root must have the type "object"'
-
-
-def _takes_an_object(schema: Json | bool) -> bool:
-    if isinstance(schema, bool):
-        return schema
-    kind = schema.get("type", "object")
-    return kind == "object" or (isinstance(kind, list) and "object" in kind)
+    return validation.root_fault(validator.schema)
 
 
 def served(definition: Json) -> Json:

@@ -151,10 +151,17 @@ def schema_fault(schema: Any) -> str | None:
     """Return why a tool's input schema cannot be enforced as it was written, or None."""
     if not isinstance(schema, dict):
         return "the input schema is not a JSON object"
-    kind = schema.get("type", "object")
-    if kind != "object" and not (isinstance(kind, list) and "object" in kind):
-        return 'the input schema\'s root must have the type "object"'
-    return Validator(schema).fault
+    return root_fault(schema) or Validator(schema).fault
+
+
+def root_fault(schema: Json | bool) -> str:
+    """Return why an input schema cannot take a call's arguments, which are an object, or ""."""
+    if isinstance(schema, bool):
+        takes_an_object = schema
+    else:
+        kind = schema.get("type", "object")
+        takes_an_object = kind == "object" or (isinstance(kind, list) and "object" in kind)
+    return "" if takes_an_object else 'the input schema\'s root must have the type "object"'
 
 
 def too_deep(value: Any) -> bool:

@@ -10,8 +10,8 @@ from tooling.core.people import NOBODY, PersonFacts
 from tooling.core.reasons import HIDDEN, Reason, because
 from tooling.core.snapshot import ConfigSnapshot, Manifest, PauseKind, Tool, upstream_check
 
-OUTAGES = ("check_failed", "upstream_down")  # reasons that pass with nobody's doing
-_NOBODY = AgentSpec()
+OUTAGES = ("check_failed", "upstream_down")  # the reasons that can clear without anyone acting
+_REMOVED_AGENT = AgentSpec()  # It is granted nothing.
 _CAN_CLEAR = HIDDEN.keys() - {"not_granted", "not_delegated", "not_disclosed", "shadowed", "hook"}  # temporary
 
 
@@ -33,7 +33,7 @@ def decide(snapshot: ConfigSnapshot, view: View, now: float, known: Mapping[str,
 
     `known` has, by key, earlier entries of tools for which nothing has changed. None of them may be shadowed.
     """
-    agent = snapshot.agents.get(view.agent, _NOBODY)
+    agent = snapshot.agents.get(view.agent, _REMOVED_AGENT)
     groups = [name for name in agent.groups if _passed_on(view, name) and not snapshot.is_withheld(name, view.person)]
     scopes = ("", f"session:{view.session}", f"project:{agent.project}", "global")  # the earlier shadows the later
     first_by_name: dict[str, Tool] = {}
@@ -123,11 +123,11 @@ def person_reason(snapshot: ConfigSnapshot, agent: str, person: PersonFacts) -> 
     if not snapshot.may_act_as(person, agent):
         return because("person_not_allowed", person=person.name, agent=agent)
     pause = snapshot.paused_people.get(person.name)
-    return pause and because("paused", by=pause.by, what=pause.what, note=pause.note)
+    return pause and pause.reason
 
 
 def approval_standing(snapshot: ConfigSnapshot, person: str) -> str | bool:
-    """Return all about a person that bears on whether an approval can be had, as a key for caches."""
+    """Return a cache key that is equal for people whose calls can get the same approvals."""
     return person if person in snapshot.approvers else bool(person)
 
 
@@ -202,7 +202,7 @@ def _upstream_down(snapshot: ConfigSnapshot, upstream: str) -> Reason | None:
     if verdict and verdict.ok:
         return None
     detail, flip = (verdict.detail, verdict.flip) if verdict else ("It has not synced yet.", None)
-    trouble = "needs a sign-in" if detail.startswith("Sign-in needed") else "is not answering"
+    trouble = "needs a sign-in" if verdict and verdict.needs_sign_in else "is not answering"
     return because("upstream_down", upstream=upstream, trouble=trouble, detail=detail, flip=flip)
 
 
@@ -242,7 +242,7 @@ def unavailable_reason(
             return because("denied_by_rule", rule=rule.name, version=rule.version)
     for pause in snapshot.pauses if with_pauses else ():
         if paused(pause.kind, pause.target, agent_name, tool, tool.manifest.effect):
-            return because("paused", by=pause.by, what=pause.what, note=pause.note)
+            return pause.reason
     if reason := (upstream and _upstream_down(snapshot, tool.upstream)) or _failing_check(snapshot, agent, tool):
         return reason
     asks = rules.certain_asks(covering, asks_by_default(tool.manifest), agent, always_ask=always_asks(tool.manifest))

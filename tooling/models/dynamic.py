@@ -30,8 +30,8 @@ class DynamicChange(models.Model):
     origin = models.TextField()  # the session that defined the manifest
     # The step that a rollback from here returns to.
     earlier = models.BigIntegerField(null=True)
-    by = models.TextField()  # the people who approved it, or did it in the console
-    receipt_id = models.TextField(default="")  # empty if it was done in the console
+    by = models.TextField()  # the people who approved it, or the admin who made it in the console or the API
+    receipt_id = models.TextField(default="")  # empty if an admin made it
     owner = models.ForeignKey(Session, models.CASCADE, null=True)  # A session's own definitions are pruned with it.
     at = models.DateTimeField(default=timezone.now)
 

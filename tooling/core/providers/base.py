@@ -64,8 +64,7 @@ def pieces(result: Json, media: MediaLimits | None = None) -> list[str | Media]:
     content = result.get("content")
     blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
     found = [_piece(block, media or MediaLimits(())) for block in blocks]
-    has_text = any(block.get("type") == "text" and block.get("text") for block in blocks)
-    if not has_text and result.get("structuredContent") is not None:
+    if not mcp_results.has_text(blocks) and result.get("structuredContent") is not None:
         found.insert(0, jsontext.dumps(result["structuredContent"]))
     # Providers refuse blank text, and their SDKs cannot encode a lone surrogate.
     usable = [

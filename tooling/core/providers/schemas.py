@@ -51,8 +51,6 @@ def with_simple_patterns(schema: Json) -> Json:
 class _TooLarge(Exception):
     """Inlining references to this depth makes the schema too large."""
 
-    pass
-
 
 class _Inliner:
     """Replaces references with their targets, to a given depth."""
