@@ -53,3 +53,12 @@ def test_a_condition_that_is_not_quick_says_so_and_then_has_its_answer(source, a
     with pytest.raises(cel_cost.NotQuick), cel_cost.only_if_quick():
         Condition(source).holds(facts(a=a))
     assert Condition(source).holds(facts(a=a)) is True
+
+
+@pytest.mark.parametrize(
+    ("literal", "same"), [(r"string(br'a\')", "a\\"), ('r"""a"b"""', 'a"b'), ("r'''a'b'''", "a'b")]
+)
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_a_string_that_looks_like_a_loop_is_left_alone_after_a_raw_string(literal, same, quote):
+    condition = Condition(f"args.a == {literal} && args.b == {quote}x.all(y, z{quote} && [1].all(n, n == 1)")
+    assert condition.holds(facts(a=same, b="x.all(y, z")) is True

@@ -28,7 +28,7 @@ _SYNTAX_MESSAGES = {
     "Syntax error: mismatched input '<EOF>": "it ends too soon",
     "Syntax error: token recognition error at: '=": "write == to compare",
 }
-_NOT_CODE = re.compile(r"""//.*|\b[rR]("[^"]*"|'[^']*')|("{3}|'{3}|"|')(?:\\.|[^\\])*?\2""")
+_NOT_CODE = re.compile(r"""//.*|\b[bB]?[rR]("{3}|'{3}|"|')[\s\S]*?\1|("{3}|'{3}|"|')(?:\\.|[^\\])*?\2""")
 _BOUND = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)")
 _LOOP_START = re.compile(rf"{_BOUND.pattern}\s*,")
 _STEP = re.compile(r"""\.([A-Za-z_]\w*)\b(?!\s*\()|\["([^"\\]+)"\]|\['([^'\\]+)'\]""")
