@@ -1,7 +1,9 @@
 """Gather the live facts about a call, and ask `core.authorization.authorize` for a decision."""
 
 import time
+from collections.abc import Awaitable, Callable
 from datetime import datetime
+from typing import Any
 
 from tooling import sessions
 from tooling.accounts import credentials, people
@@ -20,7 +22,25 @@ DECISION_LIFE_SECONDS = 0.5
 
 
 async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
-    """Authorize the call under `attempt.snapshot`. With `fresh`, its session and key are read from the database."""
+    """Authorize the call under `attempt.snapshot`. With `fresh`, its session and key are read from the database.
+
+    Conditions that are not quick are evaluated on a thread, in the caller's turn and under the configuration of then.
+    """
+    try:
+        return await _decide(attempt, fresh, _on_loop)
+    except cel_cost.NotQuick:
+        async with large_values.turn(Stage.RULES, attempt.caller):
+            # The wait has no bound, so everything is read again. Otherwise a pause made meanwhile would be missed.
+            attempt.snapshot = await snapshot_store.get_recent()
+            return await _decide(attempt, fresh, large_values.in_thread)
+
+
+async def _on_loop(function: Callable[..., Decision], *args: Any) -> Decision:
+    with cel_cost.only_if_quick():
+        return function(*args)
+
+
+async def _decide(attempt: Attempt, fresh: bool, run: Callable[..., Awaitable[Decision]]) -> Decision:
     receipt = attempt.receipt
     attempt.authorized_at = time.monotonic()
     session = await sessions.get(receipt.session_id, fresh=fresh)
@@ -46,22 +66,13 @@ async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
         run_db = concurrency.run_db_slow if jsontext.is_large(attempt.arguments) else concurrency.run_db
         call = await run_db(_with_history, attempt, session, call, sent_at)
     now = sent_at.timestamp() if sent_at else time.time()
-    decision = await _authorize(attempt, call, now)
+    decision = await run(authorize, attempt.snapshot, call, now)
     # Grants are read only when they could change the decision, which spares most calls a query.
     if decision.asks and (grants := await concurrency.run_db(_read_grants, receipt, attempt.manifest.id)):
-        decision = await _authorize(attempt, call._replace(grants=grants), now)
+        decision = await run(authorize, attempt.snapshot, call._replace(grants=grants), now)
     if not decision.refusal:
         attempt.masks = decision.masks
     return decision
-
-
-async def _authorize(attempt: Attempt, call: CallFacts, now: float) -> Decision:
-    """Decide on the event loop if the conditions are quick, and otherwise on a thread."""
-    try:
-        with cel_cost.only_if_quick():
-            return authorize(attempt.snapshot, call, now)
-    except cel_cost.NotQuick:
-        return await large_values.run(Stage.RULES, attempt.caller, authorize, attempt.snapshot, call, now)
 
 
 def _reads_labels(attempt: Attempt) -> bool:

@@ -120,6 +120,12 @@ async def wait_to_download() -> None:
         await turns.advance(Stage.DOWNLOAD)
 
 
+def release_turn() -> None:
+    """Give up the attempt's turn, because the large message that took it was not its result."""
+    if turns := _own_attempt():
+        turns.release()
+
+
 async def run_on_result(function: Callable[..., T], *args: Any) -> T:
     """Run a function of a large result on a thread."""
     if (turns := _own_attempt()) is None:

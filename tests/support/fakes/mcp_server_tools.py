@@ -84,9 +84,11 @@ def big(call, size):
     return text("x" * size)
 
 
-@tool(READ_ONLY, seconds="number")
-def slow_read(call, seconds):
+@tool(READ_ONLY, seconds="number", log_size="integer?")
+def slow_read(call, seconds, log_size=0):
     """Wait, reporting progress three times."""
+    if log_size:
+        call.notify("message", level="info", data="x" * log_size)
     for step in (1, 2, 3):
         if "progressToken" in call.meta:
             call.notify("progress", progressToken=call.meta["progressToken"], progress=step, total=3)

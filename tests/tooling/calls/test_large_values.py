@@ -1,5 +1,6 @@
 """Large arguments and results, and costly conditions, which take another way through the gateway than small ones."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +8,13 @@ import pytest
 from tests.support.fakes.mcp_server import http_upstream
 from tests.support.raw_mcp_client import RawMcpClient
 from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, stdio_upstream, text
+from tooling import models
+from tooling.calls import admit, authorization, resolution
+from tooling.calls.call import Call
+from tooling.models.ledger import Via
+from tooling.operations import pauses
+from tooling.runtime import concurrency, large_values
+from tooling.upstreams.drivers import Attempt
 
 pytestmark = pytest.mark.long
 ROWS = [{"id": number, "name": f'"arguments":null é {number}'} for number in range(12_000)]
@@ -17,8 +25,9 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     nested = "has(args.value.to) && args.value.to.exists(a, args.value.to.exists(b, a == b + 0.5))"
     with http_upstream() as remote:
+        web = {"url": remote, "trust_annotations": True}
         config = {
-            "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream(), "web": {"url": remote}},
+            "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream(), "web": web},
             "agents": {name: {"groups": ["py", "pipe", "web"]} for name in ("bot", "judged")},
             "rules": {"all": {"action": "allow"}, "pairs": {"agents": ["judged"], "when": nested, "action": "deny"}},
         }
@@ -57,3 +66,34 @@ def test_a_costly_condition_denies_with_its_cause_and_a_long_one_is_still_judged
     assert ending(refused) == ("refused", "denied_by_rule")
     assert "too large to judge" in refused["error"]["message"]
     assert session.call("py_echo", {"value": {"to": list(range(250))}})["state"] == "succeeded"
+
+
+def test_a_call_that_has_logged_a_large_message_keeps_no_other_result_waiting(server):
+    session = server.session("bot")
+    slow = session.call("web_slow_read", {"seconds": 25, "log_size": 400_000}, wait=1)
+    try:
+        assert session.call("web_echo", {"text": "x" * 400_000}, wait=15)["state"] == "succeeded"
+    finally:
+        assert server.post(f"/receipts/{slow['id']}/cancel", by=session.token)["state"] == "cancelled"
+
+
+def test_a_pause_stops_the_calls_that_wait_for_their_conditions_turn(server):
+    def judge_across_a_pause():
+        session = models.Session.objects.get(id=session_id)
+        call = Call(tool="py_echo", arguments={"value": {"to": list(range(250))}}, via=Via.API)
+
+        async def judge():
+            resolved = await resolution.resolve(session, call)
+            attempt = Attempt(admit.build_receipt(resolved), resolved.manifest, call.arguments, resolved.snapshot)
+            async with large_values.turn(large_values.Stage.RULES, attempt.caller):
+                waiting = asyncio.create_task(authorization.decide(attempt))
+                await asyncio.sleep(0.2)
+                await concurrency.run_db(pauses.pause, "agent", "judged", "admin")
+            return (await waiting).refusal
+
+        refusal = concurrency.run(judge())
+        pauses.resume("agent", "judged", "admin")
+        return refusal and refusal.code
+
+    session_id = server.session("judged").id
+    assert server.inside(judge_across_a_pause) == "paused"

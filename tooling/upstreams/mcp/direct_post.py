@@ -51,7 +51,10 @@ async def call(
             reply = await _follow(response, request["id"], seen, on_message)
     if reply is None:
         raise NoAnswer(framing.LOST)
-    return framing.result(reply, request["id"])
+    result = framing.result(reply, request["id"])
+    if result.get("resultType") == "input_required":  # The call now waits for a person or a model.
+        large_values.release_turn()
+    return result
 
 
 async def _follow(
@@ -64,13 +67,12 @@ async def _follow(
             async for event in framing.events(response.content.iter_any()):
                 seen.update(event)
                 message = await framing.off_loop_if_large(event[b"data"], framing.message_in, event)
-                if message is None:
-                    continue
-                if "method" in message:
+                if message and "method" in message:
                     on_message(message)
-                elif not _answers_another(message, request_id):
+                elif message and not _answers_another(message, request_id):
                     answered = True
                     return message | {"id": request_id}
+                large_values.release_turn()  # The reply may be hours away.
         return None
     finally:
         if answered and not response.closed:
