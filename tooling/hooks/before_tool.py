@@ -52,7 +52,9 @@ async def judge(conversation: Conversation, hook: Hook, key: CallingKey) -> Answ
     if hook.additions:
         # The first request does not wait. Until the command knows that a call is held, an outage could let it run.
         seconds = min(limit, REQUEST_SECONDS if hook.additions.receipt else 0)
-    receipt = await _receipt_waited_for(hook, await resolved.call.work(build_receipt, resolved, made))
+    async with resolved.call.admission_turn(resolved.session):
+        unsaved = await resolved.call.work(build_receipt, resolved, made)
+    receipt = await _receipt_waited_for(hook, unsaved)
     while True:
         if receipt is None:
             receipt = await _authorize_and_admit(resolved, made)

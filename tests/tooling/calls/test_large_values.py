@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -11,6 +12,8 @@ from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, stdio_upstream,
 from tooling import models
 from tooling.calls import admit, authorization, resolution
 from tooling.calls.call import Call
+from tooling.core.hooks import payloads
+from tooling.hooks import handling
 from tooling.models.ledger import Via
 from tooling.operations import pauses
 from tooling.runtime import concurrency, large_values
@@ -27,8 +30,8 @@ def server(tmp_path_factory):
     with http_upstream() as remote:
         web = {"url": remote, "trust_annotations": True}
         config = {
-            "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream(), "web": web},
-            "agents": {name: {"groups": ["py", "pipe", "web"]} for name in ("bot", "judged")},
+            "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream(), "web": web, "local": {"hooks": True}},
+            "agents": {name: {"groups": ["py", "pipe", "web", "local"]} for name in ("bot", "judged")},
             "rules": {"all": {"action": "allow"}, "pairs": {"agents": ["judged"], "when": nested, "action": "deny"}},
         }
         with Toolcrib(folder, config) as server:
@@ -97,3 +100,23 @@ def test_a_pause_stops_the_calls_that_wait_for_their_conditions_turn(server):
 
     session_id = server.session("judged").id
     assert server.inside(judge_across_a_pause) == "paused"
+
+
+def test_a_large_hook_takes_no_thread_outside_its_callers_turn(server):
+    def send_hook():
+        key = models.Credential.objects.select_related("person").filter(agent="bot").first()
+        written = {"file_path": "/srv/notes.txt", "content": "x" * 400_000}
+        sent = {"hook_event_name": "PreToolUse", "session_id": "one", "tool_name": "Write", "tool_input": written}
+        turn = large_values.turn(large_values.Stage.ADMISSION, large_values.caller_of("bot", None))
+        in_thread, had_turn = large_values.in_thread, set()
+
+        def watched(*args):
+            had_turn.add(turn.locked())
+            return in_thread(*args)
+
+        with mock.patch.object(large_values, "in_thread", watched):
+            answer, _ = concurrency.run(handling.handle(key, "", payloads.read("claude-code", sent), {}))
+        return answer.receipt.state, sorted(had_turn)
+
+    server.key("bot")
+    assert server.inside(send_hook) == ["running", [True]]
