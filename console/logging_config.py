@@ -93,8 +93,8 @@ def _own_secrets() -> Iterator[str]:
     with contextlib.suppress(ImproperlyConfigured):  # There is no key until `home.ensure`, which sets logging up again.
         yield settings.SECRET_KEY
     yield os.environ.get("TOOLCRIB_OIDC_CLIENT_SECRET", "")
-    for name in ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS"):
-        for header in os.environ.get(name, "").split(","):
+    for signal in ("", "TRACES_", "LOGS_"):
+        for header in os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}HEADERS", "").split(","):
             value = header.split("=", 1)[-1].strip()
             yield from (value, unquote(value), unquote(value).rpartition(" ")[2])
 

@@ -103,3 +103,12 @@ def test_a_terminal_gets_text(tmp_path):
     assert re.fullmatch(r"[\d-]+ [\d:]+ WARNING Mind the gap\s+", os.read(reader, 1000).decode())
     os.close(reader)
     os.close(terminal)
+
+
+def test_no_exporters_headers_reach_the_log(tmp_path):
+    keys = {f"OTEL_EXPORTER_OTLP_{signal}HEADERS": f"dummy-{signal}value" for signal in ("", "TRACES_", "LOGS_")}
+    with start(tmp_path, {name: f"x-tenant={key}" for name, key in keys.items()}) as server:
+        server.session("bot").call("py_boom", {"said": " ".join(keys.values())})
+        until(lambda: "is now failed" in server.log)
+    assert "[redacted] [redacted] [redacted]" in server.log
+    assert not any(key in server.log for key in keys.values())

@@ -139,10 +139,10 @@ def test_exclude_takes_globs_and_leaves_the_upstreams_checks_in_force(server, up
 
 
 def test_resetting_a_tool_says_that_it_enables_it_and_ends_its_redaction(server, visit, up):
-    server.apply(tools={f"{up}_pay": {"enabled": False, "redact": ["card"]}})
+    server.apply(tools={f"{up}_pay": {"enabled": False, "redact": ["card"], "targets": []}})
     page = visit(server, f"/edit/tool/{up}_pay")
     page.click("text=Reset to defaults…")
-    assert re.search("enabled again.*redaction ends.*card", page.inner_text("#consequences"), re.S)
+    assert re.search("enabled again.*redaction ends.*card.*no longer traced", page.inner_text("#consequences"), re.S)
     page.click("button:text-is('Reset')")
     page.wait_for_url(f"**/tools/{up}_pay")
     assert reasons(server, up)["pay"] == "granted"
