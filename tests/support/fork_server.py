@@ -139,7 +139,8 @@ def _preload():
     for library in LIBRARIES.split():
         importlib.import_module(library)
     for module in pkgutil.walk_packages(importlib.import_module("tooling.core").__path__, "tooling.core."):
-        importlib.import_module(module.name)
+        if module.name != "tooling.core.search_fusion":  # It needs the extra `search`, which may not be installed.
+            importlib.import_module(module.name)
     sys.modules["django.contrib.auth.hashers"].PBKDF2PasswordHasher.iterations = 1  # or each login takes a second
     gc.freeze()
     gc.set_threshold(20_000)  # At the default, a child collects hundreds of times while it imports the rest.
