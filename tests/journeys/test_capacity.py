@@ -11,6 +11,8 @@ from tests.support.prometheus import Scrape
 from tests.support.raw_mcp_client import BOTH_ERAS, RawMcpClient
 from tests.support.server import PYTHON_TOOLS, Toolcrib, lines, until
 
+pytestmark = pytest.mark.long
+
 MIB = 1024 * 1024
 UPSTREAMS = ("slow", "slower", "quick")
 CONFIG = {
@@ -43,7 +45,6 @@ def statuses(server, agent, tool):
     return {answer.status_code for answer in answers}
 
 
-@pytest.mark.long
 def test_a_slow_upstream_or_a_busy_agent_takes_half_of_the_calls_and_two_take_all(server, gated):
     def fill(agent, upstream):
         session = server.session(agent)
@@ -58,7 +59,6 @@ def test_a_slow_upstream_or_a_busy_agent_takes_half_of_the_calls_and_two_take_al
     until(lambda: [Scrape(server)("calls_turned_away_total", status=status) for status in ("429", "503")] == [6, 3])
 
 
-@pytest.mark.long
 def test_approved_calls_past_the_limit_wait_in_the_database(server, gated):
     session = server.session("asker")
     held = [session.call("slow_read_until", gated | {"path": f"{gated['path']}{n}"}, wait=0) for n in range(7)]

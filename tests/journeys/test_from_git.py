@@ -10,6 +10,8 @@ from tests.support.fakes.mcp_server import http_upstream
 from tests.support.server import ROOT, Toolcrib, ending, until
 from tooling import models
 
+pytestmark = pytest.mark.long
+
 # The mock upstream has no tool refund, so its tool add stands in.
 DOCUMENTED = re.search(r"```toml\n(.*?)```", (ROOT / "docs/git.md").read_text(), re.S)[1]
 FILE = DOCUMENTED.replace("billing_refund", "billing_add").replace("amount", "a")

@@ -11,6 +11,8 @@ from tests.support.prometheus import Scrape
 from tests.support.server import PYTHON_TOOLS, Toolcrib, until
 from tooling import models
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def server(tmp_path):

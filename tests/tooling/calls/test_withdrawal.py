@@ -18,6 +18,8 @@ from tooling import approvals, models, sessions
 from tooling.accounts import credentials
 from tooling.operations import pauses
 
+pytestmark = pytest.mark.long
+
 STAGES = ("precheck", "held", "queued", "connecting")
 CALLERS = ("parent", "child")
 # The error codes that may end the call. "nothing" is the control: its calls must run.

@@ -12,6 +12,8 @@ from tooling.core.snapshot import ConfigSnapshot, route_digest
 from tooling.models import Receipt
 from tooling.upstreams import drivers, health
 
+pytestmark = pytest.mark.long
+
 SLOW = 2.5
 
 

@@ -21,6 +21,8 @@ ONLY_TYPESCRIPT = [
 TYPESCRIPT_CALL = """
 import { Client } from "@modelcontextprotocol/sdk/client/index.js";
 import { StreamableHTTPClientTransport } from "@modelcontextprotocol/sdk/client/streamableHttp.js";
+
+pytestmark = pytest.mark.long
 const results = {};
 for (const [quirk, url] of Object.entries(JSON.parse(process.argv[1]))) {
   const client = new Client({ name: "test", version: "1" });
