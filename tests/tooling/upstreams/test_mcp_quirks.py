@@ -13,6 +13,8 @@ from tests.support.fakes.mcp_server_quirks import QUIRKS, quirky_upstream
 from tests.support.server import ROOT, Toolcrib, ending, in_thread, text
 from tooling.upstreams.mcp import framing
 
+pytestmark = pytest.mark.long
+
 NEITHER = {"null-content": "", "null-flag": "done", "untyped-block": "done"}  # Each has one clear meaning.
 ONLY_TYPESCRIPT = [
     *("empty", "absent-content", "bom", "noise", "float-id", "batch"),
@@ -21,8 +23,6 @@ ONLY_TYPESCRIPT = [
 TYPESCRIPT_CALL = """
 import { Client } from "@modelcontextprotocol/sdk/client/index.js";
 import { StreamableHTTPClientTransport } from "@modelcontextprotocol/sdk/client/streamableHttp.js";
-
-pytestmark = pytest.mark.long
 const results = {};
 for (const [quirk, url] of Object.entries(JSON.parse(process.argv[1]))) {
   const client = new Client({ name: "test", version: "1" });
