@@ -102,19 +102,6 @@ class TrialIn(Body):
 
 
 @dataclass
-class TrialToolOut:
-    """A tool that a server offered. Only an OpenAPI operation has a method, a path, a server and tags."""
-
-    name: str
-    effect: str
-    method: str
-    path: str
-    server: str
-    tags: list[str]
-    hidden: Annotated[str, Field(description="Why it would be hidden. Empty if it would not be.")]
-
-
-@dataclass
 class TrialOut:
     """The tools that a server offered, or why it could not be asked."""
 
@@ -122,7 +109,7 @@ class TrialOut:
     tools: list[str]
     error: str | None = None
     sign_in_needed: bool = False
-    details: list[TrialToolOut] = field(default_factory=list)
+    details: list[trials.TrialTool] = field(default_factory=list)
     servers: list[str] = field(default_factory=list)
     tags: dict[str, int] = field(default_factory=dict)
     left_out: int = 0
@@ -212,7 +199,7 @@ def test_upstream(request: ApiRequest, name: str, body: TrialIn) -> TrialOut:
     return TrialOut(
         ok=True,
         tools=[tool.name for tool in trial.tools],
-        details=[TrialToolOut(**tool._asdict()) for tool in trial.tools],
+        details=trial.tools,
         servers=trial.servers,
         tags=dict(trial.tags),
         left_out=trial.left_out,

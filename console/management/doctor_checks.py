@@ -29,7 +29,7 @@ from tooling.operations import gauges, metrics_store
 from tooling.runtime import concurrency, leases, secret_values
 from tooling.sessions import embeddings
 from tooling.telemetry import metrics, spans
-from tooling.upstreams import connections, drivers, personal, personal_sync
+from tooling.upstreams import drivers, personal, personal_sync
 
 TIMEOUT = 3  # seconds, for a broker or a collector
 SWEEP_SECONDS = 30
@@ -193,7 +193,6 @@ async def _upstreams(snapshot: ConfigSnapshot, *, served: bool) -> list[tuple[st
         return await asyncio.gather(*map(check_one, names))
     finally:
         await drivers.close_all()
-        await connections.pool().close()
 
 
 async def _upstream(snapshot: ConfigSnapshot, name: str) -> Finding:

@@ -31,14 +31,15 @@ def facts(**args):
 def test_a_condition_past_the_cost_limit_fails(source, a, monkeypatch):
     monkeypatch.setattr(cel_cost, "CPU_SECONDS", 0.02)
     assert Condition(source).holds(facts(a=a)) is None
-    assert Condition(source).is_too_costly(facts(a=a))
+    with pytest.raises(cel_cost.TooCostly):
+        Condition(source).evaluate(facts(a=a))
 
 
 def test_a_long_list_is_judged_and_an_argument_that_is_not_named_costs_nothing():
     given = facts(a=[f"user{n}@example.com" for n in range(10_000)] + ["eve@other.example"], b=[0] * 100_000)
     assert Condition("args.a.exists(x, !x.endsWith('@example.com'))").holds(given) is True
     assert Condition("args.a.all(x, x.contains('.all(y, '))").holds(given) is False
-    assert not Condition("args.missing").is_too_costly(given)
+    assert Condition("args.missing").evaluate(given) is None
 
 
 @pytest.mark.parametrize(

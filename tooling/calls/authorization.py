@@ -24,7 +24,7 @@ DECISION_LIFE_SECONDS = 0.5
 async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
     """Authorize the call under `attempt.snapshot`. With `fresh`, its session and key are read from the database.
 
-    Conditions that are not quick are evaluated on a thread, in the caller's turn and under the configuration of then.
+    Conditions that are not quick are evaluated on a thread, in the caller's turn, under the newest snapshot.
     """
     try:
         return await _decide(attempt, fresh, _on_loop)

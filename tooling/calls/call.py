@@ -43,7 +43,7 @@ class Call:
     def is_large(self) -> bool:
         return jsontext.is_large(self.arguments)
 
-    async def work(self, function: Callable[..., T], *args: Any) -> T:
+    async def off_loop_if_large(self, function: Callable[..., T], *args: Any) -> T:
         """Run a function whose cost grows with the arguments, on a thread if they are large."""
         return await large_values.in_thread(function, *args) if self.is_large else function(*args)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from tooling.core import budgets, cel, jsontext, rules, visibility
+from tooling.core import budgets, cel, cel_cost, jsontext, rules, visibility
 from tooling.core.budgets import Charge
 from tooling.core.config_schema import RuleSpec
 from tooling.core.jsontext import Json
@@ -158,10 +158,13 @@ def _denial(rule: Rule, facts: Json | None) -> Refusal:
     """Word a rule's denial. With the call's `facts`, what the rule could not read is named as the cause."""
     message = f"The rule {rule.name} denies this call. {rule.spec.description}".strip()
     when = rule.spec.when or ""
-    if facts and when and cel.compiled(when).is_too_costly(facts):
+    try:
+        has_failed = facts and when and not isinstance(cel.compiled(when).evaluate(facts), bool)
+    except cel_cost.TooCostly:
         message = f"The rule {rule.name} denies this call, because its arguments are too large to judge. Send less."
-    elif facts and "shell(" in when and cel.compiled(when).holds(facts) is None:
-        message = f"The rule {rule.name} denies this call, because it cannot tell what would run. {_PLAINLY}"
+    else:
+        if has_failed and "shell(" in when:
+            message = f"The rule {rule.name} denies this call, because it cannot tell what would run. {_PLAINLY}"
     return Refusal("denied_by_rule", message, rule)
 
 

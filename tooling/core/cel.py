@@ -125,19 +125,12 @@ class Condition:
     def value(self, facts: Json) -> object:
         """Return what the expression gives for these facts, or None if it fails to evaluate or costs too much."""
         try:
-            return self._evaluate(facts)
+            return self.evaluate(facts)
         except cel_cost.TooCostly:
             return None
 
-    def is_too_costly(self, facts: Json) -> bool:
-        """Return whether it fails for these facts because of the cost limit."""
-        try:
-            self._evaluate(facts)
-        except cel_cost.TooCostly:
-            return True
-        return False
-
-    def _evaluate(self, facts: Json) -> object:
+    def evaluate(self, facts: Json) -> object:
+        """Do as `value`, but raise TooCostly where that is why it fails."""
         # The cost grows with everything passed in, so pass only what the condition names.
         variables = {name: facts[name] for name in self._variables}
         args = facts["args"]

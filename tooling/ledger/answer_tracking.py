@@ -23,6 +23,7 @@ from django.utils import timezone
 from tooling.core import limits, receipt_states
 from tooling.core.errors import Unavailable
 from tooling.core.receipt_states import Effect, State
+from tooling.ledger import raw_rows
 from tooling.models import Process, Receipt
 from tooling.models.ledger import UNDELIVERED
 from tooling.runtime import clock, concurrency, group_commit, leases, sql
@@ -90,7 +91,7 @@ def _store_evidence(delivered: list[str], undelivered: list[str]) -> None:
     for receipt_ids, caller in ((undelivered, UNDELIVERED), (delivered, None)):
         for start in range(0, len(receipt_ids), BATCH):
             batch = receipt_ids[start : start + BATCH]
-            statement = f"UPDATE tooling_receipt SET caller = %s WHERE id IN ({', '.join(['%s'] * len(batch))})"
+            statement = f"UPDATE tooling_receipt SET caller = %s WHERE id IN ({raw_rows.marks(batch)})"
             sql.execute(f"{statement} AND caller = %s", caller, *batch, concurrency.PROCESS)
 
 
@@ -191,7 +192,7 @@ def _may_be_duplicates() -> dict[str, bool]:
     """Return, for the fingerprints that are being admitted, whether an identical call's answer may be undelivered."""
     waiting = list(_admitting.values())[: group_commit.BATCH]
     statement = (
-        f"SELECT fingerprint FROM tooling_receipt WHERE fingerprint IN ({', '.join(['%s'] * len(waiting))})"
+        f"SELECT fingerprint FROM tooling_receipt WHERE fingerprint IN ({raw_rows.marks(waiting)})"
         " AND caller IS NOT NULL AND caller <> %s"
     )
     found = sql.rows_before_batch(statement, *waiting, concurrency.PROCESS) if waiting else []

@@ -168,7 +168,8 @@ def transition(
         _store_payload(
             receipt, {"arguments": None, "handle": None, "result": stored.encrypted, "expires_at": expires_at}
         )
-    elif ends and not (is_sent_once(receipt) and receipt.owner == concurrency.PROCESS):  # Release 1 stored one.
+    elif ends and not (is_sent_once(receipt) and receipt.owner == concurrency.PROCESS):
+        # Another process's call may have a Payload all the same, if an earlier release admitted it.
         sql.execute("DELETE FROM tooling_payload WHERE receipt_id = %s", receipt.id)
     elif payload:
         _store_payload(receipt, payload)

@@ -132,3 +132,8 @@ async def run_on_result(function: Callable[..., T], *args: Any) -> T:
         return await run(Stage.RESULT, "", function, *args)
     await turns.advance(Stage.RESULT)
     return await in_thread(function, *args)
+
+
+async def parse_result(data: bytes, function: Callable[..., T], *args: Any) -> T:
+    """Run a function that parses these bytes of an upstream's, on a thread if they are large."""
+    return await run_on_result(function, *args) if len(data) > jsontext.LARGE_BYTES else function(*args)

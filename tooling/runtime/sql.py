@@ -82,13 +82,8 @@ def _run(statement: str, values: Sequence[Any]) -> Any:
         if connection.vendor == "sqlite":
             # Write datetimes as Django does: in UTC, with no offset.
             plain = [v.astimezone(UTC).isoformat(" ")[:-6] if type(v) is datetime else v for v in values]
-            return connection.connection.execute(_with_question_marks(statement), plain)
+            return connection.connection.execute(statement.replace("%s", "?"), plain)
         return connection.connection.execute(statement, values)
-
-
-@functools.lru_cache(maxsize=512)
-def _with_question_marks(statement: str) -> str:
-    return statement.replace("%s", "?")
 
 
 def execute(statement: str, *values: Any) -> int:

@@ -23,7 +23,7 @@ EVENT_SECONDS = 60
 
 
 @dataclass
-class _Tally:
+class _Count:
     sessions: int = 0
     recount_at: float = 0  # by the monotonic clock
     next_event_at: float = 0
@@ -33,23 +33,23 @@ class OpenLimit:
     """Counts open sessions in the database every second, and those that this process opens in between."""
 
     def __init__(self) -> None:
-        self._tallies: Cache[_Tally] = Cache("open_sessions", 4096)
+        self._counts: Cache[_Count] = Cache("open_sessions", 4096)
         self._lock = threading.Lock()
 
     def count_or_refuse(self, new: Session) -> None:
         """Count a session that is about to be stored, or raise Busy. Call this outside its transaction."""
-        tally = self._tallies.make((new.agent, new.person), _Tally)
-        if time.monotonic() >= tally.recount_at:
+        count = self._counts.make((new.agent, new.person), _Count)
+        if time.monotonic() >= count.recount_at:
             recent = Session.objects.filter(is_open(), seen_at__gt=timezone.now() - USED_WITHIN)
-            tally.sessions = recent.filter(agent=new.agent, person=new.person).count()
-            tally.recount_at = time.monotonic() + RECOUNT_SECONDS
+            count.sessions = recent.filter(agent=new.agent, person=new.person).count()
+            count.recount_at = time.monotonic() + RECOUNT_SECONDS
         with self._lock:
-            if tally.sessions < limits.OPEN_SESSIONS:
-                tally.sessions += 1
+            if count.sessions < limits.OPEN_SESSIONS:
+                count.sessions += 1
                 return
         metrics.limit_refusals.add(new.agent, "open_sessions")
-        if time.monotonic() >= tally.next_event_at:
-            tally.next_event_at = time.monotonic() + EVENT_SECONDS
+        if time.monotonic() >= count.next_event_at:
+            count.next_event_at = time.monotonic() + EVENT_SECONDS
             data = {"agent": new.agent, "limit": limits.OPEN_SESSIONS} | ({"person": new.person} if new.person else {})
             with transaction.atomic():
                 events.record("session.refused", data, subject=f"agents.{new.agent}")

@@ -1,6 +1,7 @@
 """List the tools that an upstream would bring, before it or a change to it is saved."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -24,15 +25,20 @@ LIST_SECONDS = 10
 START_SECONDS = 60  # A person is waiting for the page.
 
 
-class TrialTool(NamedTuple):
+@dataclass
+class TrialTool:
+    """A tool that a server offered. Only an OpenAPI operation has a method, a path, a server and tags.
+
+    `hidden` says why it would be hidden, and is empty if it would not be.
+    """
+
     name: str
     effect: str
-    # Of an OpenAPI operation:
     method: str
     path: str
     server: str
     tags: list[str]
-    hidden: str  # why it would be hidden, or ""
+    hidden: str
 
 
 class Trial(NamedTuple):

@@ -1,6 +1,5 @@
 """Read an OpenAPI description from JSON or YAML, and follow the references inside it."""
 
-import json
 import re
 from typing import Any
 from urllib.parse import unquote
@@ -97,9 +96,8 @@ def unquoted_text(value: Any) -> Any:
 
 def _parse(content: bytes) -> Any:
     try:
-        # The C parser holds the GIL until it calls Python code, so without a hook it would stall the event loop.
-        return json.loads(content, object_hook=lambda parsed: parsed)
-    except (ValueError, RecursionError):
+        return jsontext.loads(content)
+    except ValueError:
         pass  # It may be YAML, whose parser also says where broken JSON goes wrong.
     try:
         _check_yaml_size(content)

@@ -14,7 +14,7 @@ from multidict import CIMultiDict
 from opentelemetry.trace import Span
 from yarl import URL
 
-from tooling.core import jsontext, limits
+from tooling.core import limits
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.errors import AttemptError, NoAnswer, NotSent, SignInNeeded
 from tooling.core.jsontext import Json
@@ -124,9 +124,7 @@ class OpenApiDriver(Driver):
             context = RequestContext(route, None, min(CONNECT_SECONDS, timeout * 0.8), guard)
             response = await _within(timeout, guard, self._exchange(attempt, context))
         uri = f"openapi://{quote(receipt.upstream)}/{quote(attempt.manifest.binding['tool'])}"
-        if len(response.body) > jsontext.LARGE_BYTES:
-            return await large_values.run_on_result(results.tool_result, response, uri)
-        return results.tool_result(response, uri)
+        return await large_values.parse_result(response.body, results.tool_result, response, uri)
 
     async def _exchange(self, attempt: Attempt, context: RequestContext) -> results.HttpResponse:
         """Send the call, and return its response if that is a success."""

@@ -66,7 +66,7 @@ async def _follow(
         with suppress(aiohttp.ClientError, OSError):
             async for event in framing.events(response.content.iter_any()):
                 seen.update(event)
-                message = await framing.off_loop_if_large(event[b"data"], framing.message_in, event)
+                message = await large_values.parse_result(event[b"data"], framing.message_in, event)
                 if message and "method" in message:
                     on_message(message)
                 elif message and not _answers_another(message, request_id):

@@ -2,8 +2,8 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 from mcp.shared._per_request_error import PerRequestError
 from mcp_types import PARSE_ERROR
@@ -13,7 +13,6 @@ from tooling.core.errors import AttemptError, NoAnswer, UpstreamError
 from tooling.core.jsontext import Json
 from tooling.runtime import large_values
 
-T = TypeVar("T")
 TOO_LARGE = f"The upstream's answer is larger than the limit of {limits.RESULT_BYTES // limits.MIB} MiB."
 UNREADABLE = "The upstream's answer could not be read."
 LOST = "The connection to the upstream was lost before it answered."
@@ -104,11 +103,6 @@ def message_in(event: dict[bytes, bytes]) -> Json | None:
         return None
     message = parse(event[b"data"])
     return None if message == _parse_error(None, UNREADABLE) else message
-
-
-async def off_loop_if_large(data: bytes, function: Callable[..., T], *args: Any) -> T:
-    """Run a function that parses these bytes."""
-    return await large_values.run_on_result(function, *args) if len(data) > jsontext.LARGE_BYTES else function(*args)
 
 
 def as_integer(value: Any) -> Any:

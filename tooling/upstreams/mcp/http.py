@@ -12,6 +12,7 @@ from tooling.core import limits
 from tooling.core.errors import AttemptError, NoAnswer, NotSent, SignInNeeded
 from tooling.core.jsontext import Json
 from tooling.core.retry_after import retry_after_seconds
+from tooling.runtime import large_values
 from tooling.runtime.http_client import RedirectRefused
 from tooling.upstreams.mcp import framing
 from tooling.upstreams.mcp.context import RequestContext
@@ -139,4 +140,4 @@ def is_event_stream(response: aiohttp.ClientResponse) -> bool:
 async def read_message(response: aiohttp.ClientResponse) -> Json:
     """Read a response's body as one JSON-RPC message, within the size limit."""
     body = await read_body(response, limits.RESULT_BYTES)
-    return await framing.off_loop_if_large(body, framing.parse, body)
+    return await large_values.parse_result(body, framing.parse, body)

@@ -18,6 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from tooling.core.errors import AttemptError, NoAnswer
 from tooling.core.jsontext import Json
+from tooling.runtime import large_values
 from tooling.upstreams.mcp import framing
 from tooling.upstreams.mcp.context import RequestContext
 from tooling.upstreams.mcp.http import SESSION_HEADER, Endpoint, is_event_stream, read_message
@@ -116,7 +117,7 @@ class _Events(httpx2.AsyncByteStream):
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for event in framing.events(self._response.content.iter_any()):
-            if message := await framing.off_loop_if_large(event[b"data"], framing.message_in, event):
+            if message := await large_values.parse_result(event[b"data"], framing.message_in, event):
                 self._endpoint.deliver(message)
                 event |= {b"event": b"message", b"data": _encode_for_sdk(message)}
             elif event.get(b"event") != b"endpoint":

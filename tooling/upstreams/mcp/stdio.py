@@ -22,6 +22,7 @@ from mcp_types import JSONRPCRequest, jsonrpc_message_adapter
 from tooling.core import jsontext, limits
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.errors import NotSent
+from tooling.runtime import large_values
 from tooling.upstreams.mcp import framing, process, reaper
 
 GRACE_SECONDS = 1.0
@@ -36,7 +37,7 @@ class Incoming:
 
     async def __aiter__(self) -> AsyncIterator[SessionMessage]:
         async for line in self._lines:
-            if message := await framing.off_loop_if_large(line, _message_in, line):
+            if message := await large_values.parse_result(line, _message_in, line):
                 yield message
 
     async def __aenter__(self) -> Self:
