@@ -53,9 +53,10 @@ class FaultyProxy:
                     _close(client)
                     continue
                 pair, link = (client, socket.create_connection(self._target)), {}
+                for end in pair:  # Before `cut` can close them, since an error here would end this thread.
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += pair
                 for ends, watch in ((pair, self._asked), (pair[::-1], self._answered)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pass_on, args=(*ends, watch, link), daemon=True).start()
 
     def _pass_on(self, source, sink, watch, link):
