@@ -22,6 +22,7 @@ def random_value(rng, depth):
 def test_a_value_encoded_in_parts_is_the_same_text(function, monkeypatch):
     monkeypatch.setattr(jsontext, "_LARGE_SIZE", 20)
     monkeypatch.setattr(jsontext, "LARGE_BYTES", 7)
+    monkeypatch.setattr(jsontext, "_PARTS", 8)
     context = contextvars.Context()
     context.run(jsontext.in_parts.set, True)
     values = [{"z": random_value(random.Random(seed), 2), "a": [[1] * 50]} for seed in range(40)]

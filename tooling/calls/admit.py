@@ -31,7 +31,7 @@ async def authorize_new_call(resolved: ResolvedCall) -> tuple[AdmissionRequest, 
     session = resolved.session
     secret_values.open_scope(resolved.call.secrets)
     connection = await _find_connection(resolved)  # This comes first, so that the receipt masks the person's secrets.
-    receipt = await resolved.call.off_loop_if_large(build_receipt, resolved)
+    receipt = await resolved.call.off_loop_if_large(session, build_receipt, resolved)
     log_context.working_on(receipt, {} if resolved.refusal else resolved.call.arguments)
     if resolved.refusal or resolved.manifest is None:
         return AdmissionRequest(receipt, session, refusal=resolved.refusal), None
@@ -62,7 +62,7 @@ async def authorize_new_call(resolved: ResolvedCall) -> tuple[AdmissionRequest, 
         answer_tracking.start(receipt)
     else:
         await _assign_to_process(attempt)
-    return await resolved.call.off_loop_if_large(admission_request, attempt, session, decision), attempt
+    return await resolved.call.off_loop_if_large(session, admission_request, attempt, session, decision), attempt
 
 
 async def decide_with_span(attempt: Attempt) -> Decision:

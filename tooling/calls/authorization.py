@@ -32,7 +32,7 @@ async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
         async with large_values.turn(Stage.RULES, attempt.caller):
             # The wait has no bound, so everything is read again. Otherwise a pause made meanwhile would be missed.
             attempt.snapshot = await snapshot_store.get_recent()
-            return await _decide(attempt, fresh, large_values.in_thread)
+            return await _decide(attempt, fresh, large_values.in_thread_at_once)
 
 
 async def _on_loop(function: Callable[..., Decision], *args: Any) -> Decision:

@@ -84,7 +84,9 @@ async def _look_up(session: Session, call: Call, *, fresh: bool = False) -> Reso
     # The definition and the route are the frozen ones. An effect or a deadline that an admin has set since applies.
     tool = snapshot.tools[entry.key]
     resolved.manifest = frozen if tool.scope else tool.manifest or frozen
-    resolved.refusal = call.refusal or await call.off_loop_if_large(check_arguments, resolved.manifest, call.arguments)
+    resolved.refusal = call.refusal or await call.off_loop_if_large(
+        session, check_arguments, resolved.manifest, call.arguments
+    )
     return resolved
 
 

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 LARGE_BYTES = 256 * 1024
 _CHARACTERS_A_VALUE = 32  # Handling this much text costs about as much as one more value does.
 _LARGE_SIZE = LARGE_BYTES // _CHARACTERS_A_VALUE
-_PARTS = 64
+_PARTS = 512  # so that a part of the largest value takes about a millisecond
 _DEEPEST_SPLIT = 16
 
 # The encoder lets no other thread run until it returns. Where this is set, a large value is given to it in parts.

@@ -53,7 +53,7 @@ async def judge(conversation: Conversation, hook: Hook, key: CallingKey) -> Answ
         # The first request does not wait. Until the command knows that a call is held, an outage could let it run.
         seconds = min(limit, REQUEST_SECONDS if hook.additions.receipt else 0)
     async with resolved.call.admission_turn(resolved.session):
-        unsaved = await resolved.call.off_loop_if_large(build_receipt, resolved, made)
+        unsaved = await resolved.call.off_loop_if_large(resolved.session, build_receipt, resolved, made)
     receipt = await _receipt_waited_for(hook, unsaved)
     while True:
         if receipt is None:
@@ -115,7 +115,8 @@ async def _receipt_waited_for(hook: Hook, new: Receipt) -> Receipt | None:
 async def _authorize_and_admit(resolved: ResolvedCall, made: HookCall) -> Receipt:
     while True:
         async with resolved.call.admission_turn(resolved.session):
-            request = await _authorize(resolved, await resolved.call.off_loop_if_large(build_receipt, resolved, made))
+            receipt = await resolved.call.off_loop_if_large(resolved.session, build_receipt, resolved, made)
+            request = await _authorize(resolved, receipt)
             admitted = await group_commit.commit_locked(request.locks, functools.partial(_admit, request))
         if isinstance(admitted, Receipt):
             spans.describe(admitted, None)
@@ -135,7 +136,7 @@ async def _authorize(resolved: ResolvedCall, receipt: Receipt) -> AdmissionReque
         return AdmissionRequest(receipt, session, refusal=decision.refusal)
     if decision.outcome == Outcome.ALLOW:
         vars(receipt).update(start_changes(attempt.manifest), state=State.RUNNING)
-    return await resolved.call.off_loop_if_large(admit.admission_request, attempt, session, decision)
+    return await resolved.call.off_loop_if_large(session, admit.admission_request, attempt, session, decision)
 
 
 def _admit(request: AdmissionRequest) -> Receipt | OverBudget:

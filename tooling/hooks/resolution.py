@@ -39,7 +39,7 @@ async def resolve(session: Session, hook: Hook, made: HookCall, key: CallingKey)
     if not session.ended_at and (entry is None or (entry.reason.code, entry.manifest) != ("hook", tool.manifest.id)):
         session = await concurrency.run_db(_update_entry, session, tool)
     async with call.admission_turn(session):
-        refusal = await call.off_loop_if_large(resolution.check_arguments, tool.manifest, made.arguments)
+        refusal = await call.off_loop_if_large(session, resolution.check_arguments, tool.manifest, made.arguments)
     return ResolvedCall(snapshot, session, call, tool.key, tool.manifest, refusal)
 
 

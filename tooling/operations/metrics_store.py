@@ -12,7 +12,7 @@ from django.db import transaction
 
 from tooling.core import jsontext
 from tooling.models import Tally
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, sql
 from tooling.telemetry import metrics
 from tooling.telemetry.metrics import VALUE, Labels, Metric, Unsaved
 
@@ -20,12 +20,13 @@ IDLE_SECONDS = 30 * 86400
 OTHER = "(other)"
 
 _REPLACE = (
-    "INSERT INTO tooling_tally (metric, labels, part, value, at) VALUES (%s, %s, %s, %s, %s)"
+    "INSERT INTO tooling_tally (metric, labels, part, value, at) VALUES {values}"
     " ON CONFLICT (metric, labels, part) DO UPDATE SET at = excluded.at, value = excluded.value"
 )
 _ADD = f"{_REPLACE} + tooling_tally.value"
 _saving_thread = ThreadPoolExecutor(1, "metrics")
 
+_Key = tuple[str, str, int]  # metric, labels and part
 _Row = tuple[str, str, int, float, float]  # the columns of the statements above
 
 
@@ -36,9 +37,9 @@ def save() -> None:
         return
     try:
         additions, replacements = _rows(unsaved)
-        with transaction.atomic(), db.connection.cursor() as cursor:
-            cursor.executemany(_ADD, additions)
-            cursor.executemany(_REPLACE, replacements)
+        with transaction.atomic():
+            sql.upsert(_ADD, additions)
+            sql.upsert(_REPLACE, replacements)
             unsaved.clear()  # A commit that reports failure may still have happened, and nothing may count twice.
     finally:
         metrics.restore_unsaved(unsaved)
@@ -56,14 +57,20 @@ def _rows(unsaved: Unsaved) -> tuple[list[_Row], list[_Row]]:
         metric: set(Tally.objects.filter(metric=metric.name, part=VALUE).values_list("labels", flat=True))
         for metric in {metric for metric, labels, _ in unsaved if labels}
     }
-    additions: list[_Row] = []
-    replacements: list[_Row] = []
-    now = time.time()
+    additions: dict[_Key, float] = defaultdict(float)  # Several series may be counted as the same `(other)`.
+    replacements: dict[_Key, float] = defaultdict(float)
     for (metric, labels, part), amount in unsaved.items():
-        series = _series_for(metric, labels, known[metric]) if labels else "[]"
-        rows = replacements if isinstance(metric, metrics.Timestamp) else additions
-        rows.append((metric.name, series, part, amount, now))
-    return sorted(additions), sorted(replacements)
+        key = metric.name, _series_for(metric, labels, known[metric]) if labels else "[]", part
+        if isinstance(metric, metrics.Timestamp):
+            replacements[key] = max(replacements[key], amount)
+        else:
+            additions[key] += amount
+    return _sorted_rows(additions), _sorted_rows(replacements)
+
+
+def _sorted_rows(values: dict[_Key, float]) -> list[_Row]:
+    now = time.time()
+    return [(*key, value, now) for key, value in sorted(values.items())]
 
 
 def _series_for(metric: Metric, labels: Labels, known: set[str]) -> str:

@@ -37,7 +37,7 @@ _ENDED = (
 _ADD = """
     INSERT INTO tooling_rollup AS r
         (step, facet, start, name, state, error, upstream, count, timed, ms, longest, earliest, latest)
-    VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)
+    VALUES {values}
     ON CONFLICT (step, facet, start, upstream, name, state, error) DO UPDATE SET
         count = r.count + excluded.count, timed = r.timed + excluded.timed, ms = r.ms + excluded.ms,
         longest = CASE WHEN r.longest > excluded.longest THEN r.longest ELSE excluded.longest END,
@@ -150,10 +150,9 @@ def _kept(now: float) -> list[tuple[int, int]]:
 def _add(rows: list[tuple[object, ...]]) -> None:
     """Add rows to the stored counts, and delete the buckets that have left their range."""
     if rows:
-        with connection.cursor() as cursor:
-            cursor.executemany(_ADD, rows)  # type: ignore[arg-type]
-            old = f"DELETE FROM tooling_rollup WHERE step = %s AND facet IN {_FACETS} AND start < %s"
-            cursor.executemany(old, _kept(time.time()))
+        sql.upsert(_ADD, rows)
+        for kept in _kept(time.time()):
+            sql.execute(f"DELETE FROM tooling_rollup WHERE step = %s AND facet IN {_FACETS} AND start < %s", *kept)
 
 
 def _lookups() -> dict[str, int]:

@@ -27,6 +27,7 @@ class Stage(Enum):
     DOWNLOAD = auto()
     RESULT = auto()
     ENCODING = auto()
+    THREAD = auto()  # held only while a function runs, inside the turn of another stage
 
 
 DOWNLOADS = 4  # of one caller at once
@@ -44,8 +45,14 @@ def caller_of(agent: str, person: str | None) -> str:
     return f"{agent}/{person or ''}"
 
 
-async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Run a function on one of this module's threads. The caller should hold a turn."""
+async def in_thread(caller: str, function: Callable[..., T], *args: Any) -> T:
+    """Run a function on a thread, after the caller's earlier ones. The caller should hold a stage's turn."""
+    async with turn(Stage.THREAD, caller):
+        return await in_thread_at_once(function, *args)
+
+
+async def in_thread_at_once(function: Callable[..., T], *args: Any) -> T:
+    """Like `in_thread`, for work on facts that would grow stale behind the caller's other work."""
     context = contextvars.copy_context()
     context.run(jsontext.in_parts.set, True)
     return await asyncio.get_running_loop().run_in_executor(_threads, context.run, function, *args)
@@ -54,7 +61,7 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 async def run(stage: Stage, caller: str, function: Callable[..., T], *args: Any) -> T:
     """Wait for the caller's turn, and run a function on a thread."""
     async with turn(stage, caller):
-        return await in_thread(function, *args)
+        return await in_thread(caller, function, *args)
 
 
 async def parse(caller: str, body: bytes) -> Any:
@@ -131,7 +138,7 @@ async def run_on_result(function: Callable[..., T], *args: Any) -> T:
     if (turns := _own_attempt()) is None:
         return await run(Stage.RESULT, "", function, *args)
     await turns.advance(Stage.RESULT)
-    return await in_thread(function, *args)
+    return await in_thread(turns.caller, function, *args)
 
 
 async def parse_result(data: bytes, function: Callable[..., T], *args: Any) -> T:

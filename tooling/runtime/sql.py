@@ -16,6 +16,7 @@ from tooling.core import jsontext
 from tooling.models.fields import JsonText
 
 ROWS_A_STATEMENT = 16
+ROWS_AN_UPSERT = 500
 
 T = TypeVar("T")
 Row = tuple[tuple[str, ...], list[Any]]  # columns, and their values as stored
@@ -91,6 +92,20 @@ def execute(statement: str, *values: Any) -> int:
     return int(direct(statement, *values).rowcount)
 
 
+def upsert(statement: str, new_rows: Sequence[Sequence[Any]]) -> None:
+    """Run an INSERT, which has `{values}` where its rows go. No two of the rows may conflict with each other.
+
+    SQLite's `executemany` would wait for Python's interpreter lock after each row, while it holds up every writer.
+    """
+    for start in range(0, len(new_rows), ROWS_AN_UPSERT):
+        some = new_rows[start : start + ROWS_AN_UPSERT]
+        execute(statement.format(values=_placeholders(len(some[0]), len(some))), *itertools.chain(*some))
+
+
+def _placeholders(columns: int, count: int) -> str:
+    return ", ".join([f"({', '.join(['%s'] * columns)})"] * count)
+
+
 @functools.cache
 def _json_columns(model: type[models.Model]) -> frozenset[str]:
     return frozenset(column.attname for column in model._meta.fields if isinstance(column, JsonText))
@@ -105,8 +120,7 @@ def _stored(model: type[models.Model], values: Mapping[str, Any]) -> list[Any]:
 @functools.lru_cache(maxsize=1024)
 def _insert(table: str, names: tuple[str, ...], count: int = 1) -> str:
     columns = ", ".join(f'"{name}"' for name in names)
-    row = f"({', '.join(['%s'] * len(names))})"
-    return f"INSERT INTO {table} ({columns}) VALUES {', '.join([row] * count)}"
+    return f"INSERT INTO {table} ({columns}) VALUES {_placeholders(len(names), count)}"
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Large arguments and results, and costly conditions, which take another way through the gateway than small ones."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -78,6 +79,27 @@ def test_a_call_that_has_logged_a_large_message_keeps_no_other_result_waiting(se
         assert session.call("web_echo", {"text": "x" * 400_000}, wait=15)["state"] == "succeeded"
     finally:
         assert server.post(f"/receipts/{slow['id']}/cancel", by=session.token)["state"] == "cancelled"
+
+
+def test_a_callers_stages_share_one_thread_and_leave_the_rest_to_others():
+    async def crowd():
+        may_end, started = threading.Event(), []
+
+        def work(stage):
+            started.append(stage)
+            may_end.wait(30)
+
+        stages = [stage for stage in large_values.Stage if stage != large_values.Stage.THREAD]
+        noisy = asyncio.gather(*(large_values.run(stage, "noisy", work, stage) for stage in stages))
+        try:
+            await asyncio.sleep(0.1)
+            seen = await asyncio.wait_for(large_values.run(stages[0], "other", len, started), 10)
+        finally:
+            may_end.set()
+        await noisy
+        return seen, started == stages
+
+    assert asyncio.run(crowd()) == (1, True)
 
 
 def test_a_pause_stops_the_calls_that_wait_for_their_conditions_turn(server):
