@@ -8,7 +8,6 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.urls import reverse
 from ninja import NinjaAPI, Swagger
 from ninja.errors import HttpError, ValidationError
-from ninja.parser import Parser
 
 from console.api import (
     agents,
@@ -35,21 +34,11 @@ from console.api import (
     users,
     why_not,
 )
-from console.api.base import problem
+from console.api.base import JsonParser, problem
 from console.mcp.jsonrpc import SERVER
-from tooling.core import jsontext
 from tooling.core.errors import RequestError
 
 log = logging.getLogger(__name__)
-
-
-class _JsonParser(Parser):
-    """Parses a body as a JSON object, within the gateway's limits."""
-
-    def parse_body(self, request: HttpRequest) -> Any:
-        if not isinstance(body := jsontext.loads(request.body), dict):
-            raise ValueError("it must be an object")
-        return body
 
 
 api = NinjaAPI(
@@ -57,7 +46,7 @@ api = NinjaAPI(
     version=SERVER["version"],
     description="Send a key or a token as `Authorization: Bearer`. Errors are RFC 9457 problem documents.",
     docs=Swagger(settings={"validatorUrl": None}),
-    parser=_JsonParser(),
+    parser=JsonParser(),
     urls_namespace="api",
 )
 api.add_router("/sessions", sessions.router, tags=["sessions"])

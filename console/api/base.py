@@ -1,8 +1,10 @@
 """The access check that each API route declares, and the responses that all routes share."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
+from ninja.parser import Parser
 from ninja.security import HttpBearer
 
 from console import auth
@@ -14,6 +16,7 @@ from tooling.core.errors import Forbidden
 from tooling.core.jsontext import Json
 from tooling.models.accounts import CredentialKind
 from tooling.runtime import large_values
+from tooling.runtime.large_values import Stage
 
 _CREDENTIAL_NAMES: dict[str, str] = {
     CredentialKind.AGENT: "an agent's key",
@@ -21,6 +24,8 @@ _CREDENTIAL_NAMES: dict[str, str] = {
     CredentialKind.USER: "a user's token",
     CredentialKind.METRICS: "a token for metrics",
 }
+# Not kept on the request, which is in a reference cycle and so would hold it until a full garbage collection.
+_large_body: ContextVar[Json | str | None] = ContextVar("large_body", default=None)
 
 
 class ApiRequest(HttpRequest):
@@ -39,7 +44,10 @@ class Bearer(HttpBearer):
         self.is_async = True
 
     async def __call__(self, request: HttpRequest) -> auth.Principal:
-        return await self.authenticate(request, request.headers.get("Authorization", ""))
+        principal = await self.authenticate(request, request.headers.get("Authorization", ""))
+        if len(request.body) > jsontext.LARGE_BYTES:  # django-ninja would parse it next, on the event loop.
+            _large_body.set(await large_values.run(Stage.REQUEST, principal.caller, _object_or_fault, request.body))
+        return principal
 
     async def authenticate(self, request: HttpRequest, token: str) -> auth.Principal:
         """Identify the caller, and raise unless this route accepts them."""
@@ -49,6 +57,24 @@ class Bearer(HttpBearer):
         if principal.kind == CredentialKind.USER and self.right:
             users.require(principal.person, self.right)
         return principal
+
+
+class JsonParser(Parser):
+    """Parses a body as a JSON object, within the gateway's limits."""
+
+    def parse_body(self, request: HttpRequest) -> Any:
+        body = _large_body.get() or _object_or_fault(request.body)
+        if isinstance(body, str):
+            raise ValueError(body)
+        return body
+
+
+def _object_or_fault(body: bytes) -> Json | str:
+    try:
+        parsed = jsontext.loads(body)
+    except ValueError as error:
+        return str(error)
+    return parsed if isinstance(parsed, dict) else "it must be an object"
 
 
 def answer(value: Json | bytes, status: int = 200) -> HttpResponse:

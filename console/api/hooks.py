@@ -65,7 +65,7 @@ async def _answer(request: HttpRequest, client: Client, payload: Json) -> HttpRe
     who = await auth.identify(request.headers.get("Authorization"))
     if who.kind != CredentialKind.AGENT:
         raise Forbidden("This route takes an agent's key.")
-    hook = payloads.read(client, payload)
+    hook = await large_values.run_if_large(who.caller, payload, payloads.read, client, payload)
     user = request.headers.get("Toolcrib-User", "")
     given, upstream = await handling.handle(who.credential, user, hook, trace_context(request))
     response = answer(

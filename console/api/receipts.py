@@ -18,7 +18,7 @@ from tooling.core.roles import Right
 from tooling.ledger import answer_tracking
 from tooling.models import Event, Person, Receipt
 from tooling.models.accounts import CredentialKind
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, large_values
 
 router = Router()
 
@@ -35,6 +35,12 @@ class Waiting(BaseModel):
 async def for_session(receipt: Receipt) -> Json:
     """Return the receipt as its agent sees it: the unredacted result, and not who voted or what a precheck found."""
     return receipt_document(receipt) | {"result": await results.unredacted_result(receipt), "approval": None}
+
+
+async def _find(request: ApiRequest, id: str) -> Receipt:
+    """Return a receipt that the caller may reach. Its arguments may be large, so a caller reads one at a time."""
+    async with large_values.turn(large_values.Stage.LOOKUP, request.auth.caller):
+        return request.auth.check_receipt(await concurrency.run_db(approvals.find, id))
 
 
 def _for_people(receipt: Receipt, *, with_provenance: bool = False) -> HttpResponse:
@@ -68,7 +74,7 @@ async def list_receipts(request: ApiRequest, query: Query[Paged]) -> HttpRespons
 @router.get("/{id}", auth=Bearer(*AGENT_KINDS, right=Right.OWN), response=schemas.ReceiptOut, openapi_extra=problems())
 async def get_receipt(request: ApiRequest, id: str, query: Query[Waiting]) -> HttpResponse:
     wait = query.wait
-    receipt = await results.wait(request.auth.check_receipt(await concurrency.run_db(approvals.find, id)), wait)
+    receipt = await results.wait(await _find(request, id), wait)
     if request.auth.kind == CredentialKind.USER:
         return await concurrency.run_db_slow(_for_people, receipt, with_provenance=True)
     await concurrency.run_db(results_access.check_not_withdrawn, receipt)
@@ -112,7 +118,7 @@ async def deny(request: ApiRequest, id: str, body: schemas.NoteIn | None = None)
 )
 async def cancel(request: ApiRequest, id: str, body: schemas.NoteIn | None = None) -> HttpResponse:
     who = request.auth
-    receipt = who.check_receipt(await concurrency.run_db(approvals.find, id))
+    receipt = await _find(request, id)
     canceller = "Its caller"
     if who.actor:
         ownership.require_receipt(who.person, Right.OPERATE, receipt)

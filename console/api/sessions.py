@@ -24,7 +24,7 @@ from tooling.models import Session
 from tooling.models.ledger import Via
 from tooling.models.sessions import SessionKind
 from tooling.operations import pauses
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, large_values
 from tooling.sessions import catalogs, discovery, drifted
 
 router = Router()
@@ -95,7 +95,8 @@ async def list_tools(request: ApiRequest, id: str, format: schemas.Format = "mcp
 @router.post("/{id}/messages", auth=SESSION, response=schemas.ActivationOut, openapi_extra=problems(409))
 async def read_messages(request: ApiRequest, id: str, body: schemas.MessagesIn) -> HttpResponse:
     """Activate groups by keyword. The messages are not stored."""
-    return answer(await concurrency.run_db(discovery.read_messages, await _in_use(request, id), body.messages))
+    session = await _in_use(request, id)
+    return answer(await large_values.run_db(request.auth.caller, discovery.read_messages, session, body.messages))
 
 
 @router.post("/{id}/search", auth=SESSION, response=schemas.SearchOut, openapi_extra=problems(409))

@@ -30,10 +30,10 @@ class Bench(NamedTuple):
 
 
 def watch(url, key, stop, pipe):
-    """Call a tool and the health routes in turn until told to stop. Send the calls' times and the failures."""
+    """Call a tool and the health routes in turn until told to stop. Send their times and the failures."""
     call = {"name": "up_store", "arguments": {"text": "hello", "amount": 5}}
     message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
-    seconds, failures = [], 0
+    seconds, health_seconds, failures = [], [], 0
     with httpx2.Client(base_url=url, timeout=60, headers={"Authorization": f"Bearer {key}"}) as http:
         http.post("/mcp", json=message)
         pipe.send("ready")
@@ -42,8 +42,11 @@ def watch(url, key, stop, pipe):
             answer = http.post("/mcp", json=message)
             seconds.append(time.perf_counter() - started)
             failures += '"state":"succeeded"' not in answer.text
-            failures += sum(_without_key(http, path) != httpx2.codes.OK for path in ("/healthz", "/readyz"))
-    pipe.send((seconds, failures))
+            for path in ("/healthz", "/readyz"):
+                started = time.perf_counter()
+                failures += _without_key(http, path) != httpx2.codes.OK
+                health_seconds.append(time.perf_counter() - started)
+    pipe.send((seconds, health_seconds, failures))
 
 
 def _without_key(http, path):
@@ -74,9 +77,10 @@ def measure(scenario, bystanders_url, upstream_url):
         finally:
             stop.set()
         took, cpu = time.monotonic() - started, load_client.cpu_seconds(server.process.pid) - cpu
-        seconds, failures = ours.recv()
+        seconds, health_seconds, failures = ours.recv()
         bystander.join()
-        times = f"{statistics.median(seconds) * 1000:,.0f} | {max(seconds) * 1000:,.0f}"
+        slowest = max(seconds + health_seconds)  # A stall that falls on a health check could have met a call.
+        times = f"{statistics.median(seconds) * 1000:,.0f} | {slowest * 1000:,.0f}"
         cost = f"{peak_megabytes(server.process.pid):,.0f} | {took:.1f} | {cpu:.1f}"
         print(f"| {scenario.__doc__.splitlines()[0]} | {times} | {failures} | {cost} | {outcome} |", flush=True)
 

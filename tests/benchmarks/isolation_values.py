@@ -106,3 +106,18 @@ def many_results(bench):
 def many_largest_results(bench):
     """Makes 32 calls at once, with 15 MB structured results"""
     return (yield from _scenario(bench, {"result_bytes": 15 * MB}, 32))
+
+
+def many_structured_arguments(bench):
+    """Makes 16 calls at once, with 2.5 MB structured arguments"""
+    return (yield from _scenario(bench, {"rows": peers.rows(5 * MB // 2)}, 16))
+
+
+def many_medium_values(bench):
+    """Makes 200 calls at once, with the most rows in each argument and result that do not count as large"""
+    return (yield from _scenario(bench, {"result_bytes": 24_000, "rows": peers.rows(24_000)}, 200))
+
+
+def many_small_calls(bench):
+    """Makes 200 small calls at once"""
+    return (yield from _scenario(bench, {}, 200))

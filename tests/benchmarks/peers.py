@@ -1,5 +1,9 @@
 """The upstream that the benchmarks call, and the peer that they compare with. Each runs as a program of its own."""
 
+import asyncio
+import functools
+import json
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +17,11 @@ SCHEMA = {
     "required": ["text", "amount"],
     "additionalProperties": False,
 }
+BULK_RESULTS = {
+    "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}},
+    "tools/list": {"tools": [{"name": "any", "description": "Take anything.", "inputSchema": {"type": "object"}}]},
+}
+BULK_ON_STDIO = {"command": sys.executable, "args": ["-P", __file__, "stdio"]}
 
 
 @contextmanager
@@ -79,43 +88,59 @@ def _serve_upstream(count, port):
     )
 
 
-def _serve_bulk(port):
-    import functools
-    import json
-    import re
+@functools.cache
+def _result_with_rows(size):
+    return json.dumps({"content": [], "structuredContent": {"rows": rows(size)}}).encode()
 
+
+def _bulk_reply(body):
+    """Return the reply to a message, or None for a notification. The message is not parsed, to save the time."""
+    request_id, method = (re.search(pattern, body[:200]) for pattern in (rb'"id":\s*(\d+)', rb'"method":\s*"(.*?)"'))
+    if not request_id:
+        return None
+    if method[1] == b"tools/call":
+        size = re.search(rb'"result_bytes":\s*(\d+)', body[:300])
+        result = _result_with_rows(int(size[1]) if size else 0)
+    else:
+        result = json.dumps(BULK_RESULTS.get(method[1].decode(), {})).encode()
+    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (request_id[1], result)
+
+
+def _serve_bulk(port):
+    """Streamable HTTP at /mcp, and the older HTTP+SSE at /sse."""
     from aiohttp import web
 
-    results = {
-        "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}},
-        "tools/list": {"tools": [{"name": "any", "description": "Take anything.", "inputSchema": {"type": "object"}}]},
-    }
-
-    @functools.cache
-    def with_rows(size):
-        return json.dumps({"content": [], "structuredContent": {"rows": rows(size)}}).encode()
-
+    streams = []
     for size in (1_500_000, 15_000_000):
-        with_rows(size)
+        _result_with_rows(size)
 
     async def answer(request):
-        body = await request.read()
-        request_id, method = (
-            re.search(pattern, body[:200]) for pattern in (rb'"id":\s*(\d+)', rb'"method":\s*"(.*?)"')
-        )
-        if not request_id:
-            return web.Response(status=202)
-        if method[1] == b"tools/call":
-            size = re.search(rb'"result_bytes":(\d+)', body[:300])
-            result = with_rows(int(size[1]) if size else 0)
-        else:
-            result = json.dumps(results.get(method[1].decode(), {})).encode()
-        reply = b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (request_id[1], result)
-        return web.Response(body=reply, content_type="application/json")
+        reply = _bulk_reply(await request.read())
+        return web.Response(body=reply, content_type="application/json") if reply else web.Response(status=202)
+
+    async def open_stream(request):
+        streams.append(stream := web.StreamResponse(headers={"Content-Type": "text/event-stream"}))
+        await stream.prepare(request)
+        await stream.write(b"event: endpoint\ndata: /messages/%d\n\n" % (len(streams) - 1))
+        await asyncio.Event().wait()
+
+    async def answer_on_stream(request):
+        if reply := _bulk_reply(await request.read()):
+            await streams[int(request.match_info["stream"])].write(b"data: %b\n\n" % reply)
+        return web.Response(status=202)
 
     application = web.Application(client_max_size=10_000_000)
-    application.router.add_post("/mcp", answer)
+    application.add_routes(
+        [web.post("/mcp", answer), web.get("/sse", open_stream), web.post("/messages/{stream}", answer_on_stream)]
+    )
     web.run_app(application, host="127.0.0.1", port=int(port), print=None)
+
+
+def _serve_bulk_on_stdio():
+    for line in sys.stdin.buffer:
+        if reply := _bulk_reply(line):
+            sys.stdout.buffer.write(reply + b"\n")
+            sys.stdout.flush()
 
 
 def _serve_fastmcp(url, port):
@@ -137,4 +162,10 @@ def _serve_fastmcp(url, port):
 
 
 if __name__ == "__main__":
-    {"upstream": _serve_upstream, "bulk": _serve_bulk, "fastmcp": _serve_fastmcp}[sys.argv[1]](*sys.argv[2:])
+    programs = {
+        "upstream": _serve_upstream,
+        "bulk": _serve_bulk,
+        "stdio": _serve_bulk_on_stdio,
+        "fastmcp": _serve_fastmcp,
+    }
+    programs[sys.argv[1]](*sys.argv[2:])

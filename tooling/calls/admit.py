@@ -55,7 +55,7 @@ async def authorize_new_call(resolved: ResolvedCall) -> tuple[AdmissionRequest, 
             if not authorization.is_recent(attempt):  # The precheck was slow.
                 decision = await authorization.decide_again(attempt) or decision
 
-    record_decision(attempt, decision, evidence)
+    await resolved.call.off_loop_if_large(session, record_decision, attempt, decision, evidence)
     if decision.refusal:
         return AdmissionRequest(receipt, session, refusal=decision.refusal), None
     if decision.outcome == Outcome.ASK:

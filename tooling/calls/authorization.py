@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -9,7 +10,7 @@ from tooling import sessions
 from tooling.accounts import credentials, people
 from tooling.config import snapshot_store
 from tooling.core import approval_record, cel_cost, jsontext
-from tooling.core.authorization import CallFacts, Decision, Outcome, Refusal, SessionFacts, authorize
+from tooling.core.authorization import CallFacts, Decision, Outcome, Refusal, SessionFacts, authorize, check_access
 from tooling.models import Grant, Receipt, Session
 from tooling.models.sessions import SessionKind
 from tooling.provenance import labels, origins
@@ -24,15 +25,37 @@ DECISION_LIFE_SECONDS = 0.5
 async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
     """Authorize the call under `attempt.snapshot`. With `fresh`, its session and key are read from the database.
 
-    Conditions that are not quick are evaluated on a thread, in the caller's turn, under the newest snapshot.
+    Conditions that are not quick, and large arguments that must be traced, wait for the caller's turn on a thread.
     """
-    try:
-        return await _decide(attempt, fresh, _on_loop)
-    except cel_cost.NotQuick:
-        async with large_values.turn(Stage.RULES, attempt.caller):
-            # The wait has no bound, so everything is read again. Otherwise a pause made meanwhile would be missed.
-            attempt.snapshot = await snapshot_store.get_recent()
-            return await _decide(attempt, fresh, large_values.in_thread_at_once)
+    if not (_needs_history(attempt) and jsontext.is_large(attempt.arguments)):
+        with suppress(cel_cost.NotQuick):
+            return await _decide(attempt, await _call_facts(attempt, fresh), _on_loop)
+    async with large_values.turn(Stage.RULES, attempt.caller):
+        while (decision := await _decide_slowly(attempt, fresh)) is None:
+            pass
+        return decision
+
+
+async def _decide_slowly(attempt: Attempt, fresh: bool) -> Decision | None:
+    """Decide on a thread. Return None if the call's rules or its person changed meanwhile.
+
+    The wait and the work can both be long, so everything is read before and after. Otherwise a pause would be missed.
+    """
+    attempt.snapshot = await snapshot_store.get_recent()
+    covering, call = _covering_rules(attempt), await _call_facts(attempt, fresh)
+    decision = await _decide(attempt, call, large_values.in_thread_at_once)
+    if decision.refusal:
+        return decision
+    attempt.snapshot = await snapshot_store.get_recent()
+    call_now = await _call_facts(attempt, fresh)
+    if refusal := check_access(attempt.snapshot, call_now, time.time()):
+        return Decision(Outcome.DENY, refusal=refusal)
+    return decision if (covering, call.person) == (_covering_rules(attempt), call_now.person) else None
+
+
+def _covering_rules(attempt: Attempt) -> list[tuple[str, int]]:
+    covering = attempt.snapshot.rules_for_key(attempt.receipt.agent, attempt.receipt.tool_key)
+    return [(rule.name, rule.version) for rule in covering]
 
 
 async def _on_loop(function: Callable[..., Decision], *args: Any) -> Decision:
@@ -40,7 +63,8 @@ async def _on_loop(function: Callable[..., Decision], *args: Any) -> Decision:
         return function(*args)
 
 
-async def _decide(attempt: Attempt, fresh: bool, run: Callable[..., Awaitable[Decision]]) -> Decision:
+async def _call_facts(attempt: Attempt, fresh: bool) -> CallFacts:
+    """Read who is calling, and note when that was done."""
     receipt = attempt.receipt
     attempt.authorized_at = time.monotonic()
     session = await sessions.get(receipt.session_id, fresh=fresh)
@@ -50,7 +74,7 @@ async def _decide(attempt: Attempt, fresh: bool, run: Callable[..., Awaitable[De
     keys = set() if was_sent else {member.credential_id for member in lineage}
     if session.kind == SessionKind.CONVERSATION and receipt.key_id and not was_sent:  # Its person may use several.
         keys.add(receipt.key_id)
-    call = CallFacts(
+    return CallFacts(
         receipt.agent,
         receipt.tool_key,
         attempt.manifest,
@@ -61,8 +85,13 @@ async def _decide(attempt: Attempt, fresh: bool, run: Callable[..., Awaitable[De
         person=await people.facts_async(attempt.snapshot, receipt.person),
         over_budget=attempt.over_budget,
     )
-    sent_at = receipt.started_at if was_sent else None  # A sent call is judged as of the time it was sent.
+
+
+async def _decide(attempt: Attempt, call: CallFacts, run: Callable[..., Awaitable[Decision]]) -> Decision:
+    receipt = attempt.receipt
+    sent_at = receipt.started_at if receipt.parked else None  # A sent call is judged as of the time it was sent.
     if _needs_history(attempt):
+        session = await sessions.get(receipt.session_id)
         run_db = concurrency.run_db_slow if jsontext.is_large(attempt.arguments) else concurrency.run_db
         call = await run_db(_with_history, attempt, session, call, sent_at)
     now = sent_at.timestamp() if sent_at else time.time()

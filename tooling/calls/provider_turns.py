@@ -18,7 +18,7 @@ from tooling.core.receipt_states import Effect
 from tooling.ledger import answer_tracking
 from tooling.models import Receipt, Session
 from tooling.models.ledger import Via
-from tooling.runtime import concurrency
+from tooling.runtime import concurrency, large_values
 from tooling.sessions import catalogs
 
 KEY_CHARACTERS = gateway.KEY_CHARACTERS - len("#63")
@@ -40,11 +40,12 @@ async def run(
     connection: answer_tracking.Connection | None,
 ) -> tuple[list[Json], list[Receipt | None]]:
     """Return the messages to send to the model, and each call's receipt. A `key` makes the turn idempotent."""
-    uses = providers.parse_turn(format, message)
+    caller = large_values.caller_of(session.agent, session.person)
+    uses = await large_values.run_if_large(caller, message, providers.parse_turn, format, message)
     deadline = time.monotonic() + wait
     if key and len(key) > KEY_CHARACTERS:
         raise RequestError(f"A turn's idempotency key is past the limit of {KEY_CHARACTERS} characters.")
-    await _restore_property_names(session, format, uses)
+    await _restore_property_names(caller, session, format, uses)
     leading_reads = await _count_leading_reads(session, uses)
     done: dict[int, Accepted | Exception] = {}
 
@@ -75,17 +76,19 @@ async def run(
     outcomes = [done[position] for position in range(len(uses))]
     answers = [await _answer(outcome, connection) for outcome in outcomes]
     receipts = [outcome.receipt if isinstance(outcome, Accepted) else None for outcome in outcomes]
-    return providers.reply(format, uses, answers), receipts
+    return await large_values.run_if_large(caller, answers, providers.reply, format, uses, answers), receipts
 
 
-async def _restore_property_names(session: Session, format: str, uses: list[providers.ToolUse]) -> None:
+async def _restore_property_names(caller: str, session: Session, format: str, uses: list[providers.ToolUse]) -> None:
     """Undo the export's renaming, so that rules, approvers and the upstream all see the tool's own names."""
     catalog = await catalogs.of(session)
     for use in uses:
         entry = catalog.by_name.get(use.name)
         manifest = await snapshot_store.manifest(entry.manifest) if entry and entry.usable else None
         if manifest and not use.fault:
-            use.arguments = providers.original_arguments(format, manifest.served, use.arguments)
+            use.arguments = await large_values.run_if_large(
+                caller, use.arguments, providers.original_arguments, format, manifest.served, use.arguments
+            )
 
 
 async def _answer(outcome: Accepted | Exception, connection: answer_tracking.Connection | None) -> Json:

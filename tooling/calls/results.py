@@ -15,7 +15,7 @@ from tooling.core.receipt_states import State
 from tooling.ledger import answer_tracking, receipts
 from tooling.models import Receipt, Session
 from tooling.models.ledger import Via
-from tooling.runtime import concurrency, waiters
+from tooling.runtime import concurrency, large_values, waiters
 from tooling.upstreams.connections import NOTE
 
 
@@ -65,13 +65,20 @@ async def unredacted_result(receipt: Receipt) -> Json | None:
         return text_result(f"The call {receipt.state}. {results_access.WITHDRAWN}", error=True)
     result = receipt.answer
     if result is None and receipt.result_digest:
-        result = await concurrency.run_db(
-            lambda: receipts.decrypt_payload(receipt.id, "result") or receipt.stored_result
-        )
+        result = await _stored_result(receipt)
     edit = (receipt.approval or {}).get("edit")
     if result is None or not edit:
         return result
     return result | {"content": [*result.get("content", ()), {"type": "text", "text": _edit_note(receipt, edit)}]}
+
+
+async def _stored_result(receipt: Receipt) -> Json | None:
+    def read() -> Json | None:
+        return receipts.decrypt_payload(receipt.id, "result") or receipt.stored_result
+
+    if receipt.result is not None:  # Only a small one is kept on the receipt itself.
+        return await concurrency.run_db(read)
+    return await large_values.run_db(large_values.caller_of(receipt.agent, receipt.person), read)
 
 
 def _edit_note(receipt: Receipt, edit: Edit) -> str:

@@ -107,7 +107,7 @@ class Decision(NamedTuple):
 
 def authorize(snapshot: ConfigSnapshot, call: CallFacts, now: float, assume: Assumptions | None = None) -> Decision:
     """Return whether the call may run now, must wait for approval, or is refused."""
-    if assume is None and (refusal := _check_access(snapshot, call, now)):
+    if assume is None and (refusal := check_access(snapshot, call, now)):
         return Decision(Outcome.DENY, refusal=refusal)
 
     assumed = assume.conditions if assume else {}
@@ -168,7 +168,7 @@ def _denial(rule: Rule, facts: Json | None) -> Refusal:
     return Refusal("denied_by_rule", message, rule)
 
 
-def _check_access(snapshot: ConfigSnapshot, call: CallFacts, now: float) -> Refusal | None:
+def check_access(snapshot: ConfigSnapshot, call: CallFacts, now: float) -> Refusal | None:
     """Return why this session may not use this tool at all, whatever the arguments."""
     if not call.key_is_valid:
         return Refusal("not_granted", KEY_HAS_ENDED)

@@ -15,7 +15,8 @@ CPU_SECONDS = 1.0
 MOST_VALUES = 50_000  # that a condition may read or build. The library copies them with no pause for other threads.
 MOST_COMPARISONS = 10_000_000  # in one call of a function that compares each item with each
 QUICK_SECONDS = 0.005
-QUICK_SIZE = 200  # as `jsontext.size` counts
+QUICK_SIZE = 200  # values
+CHARACTERS_A_VALUE = 32
 PAUSE_SECONDS = 0.0002
 
 STEP_FUNCTION = "isPastCostLimit"
@@ -50,10 +51,10 @@ class Meter:
         self._quick_until = _quick_until.get()
         self._is_past_limit = False
         self._pause_at = time.monotonic() + 5 * PAUSE_SECONDS
-        if jsontext.size(arguments, QUICK_SIZE) > QUICK_SIZE:
+        if jsontext.size(arguments, QUICK_SIZE, CHARACTERS_A_VALUE) > QUICK_SIZE:
             if self._quick_until:
                 raise NotQuick
-            if jsontext.size(arguments, MOST_VALUES, with_text=False) > MOST_VALUES:
+            if jsontext.size(arguments, MOST_VALUES) > MOST_VALUES:
                 raise TooCostly
         self._cpu_until = 0.0 if self._quick_until else time.thread_time() + CPU_SECONDS
 

@@ -13,8 +13,8 @@ from tooling.core import limits
 Json = dict[str, Any]
 
 LARGE_BYTES = 256 * 1024
-_CHARACTERS_A_VALUE = 32  # Handling this much text costs about as much as one more value does.
-_LARGE_SIZE = LARGE_BYTES // _CHARACTERS_A_VALUE
+_LARGE_SIZE = 2048  # values, which cost a call about as much as LARGE_BYTES of text
+_CHARACTERS_A_VALUE = LARGE_BYTES // _LARGE_SIZE
 _PARTS = 512  # so that a part of the largest value takes about a millisecond
 _DEEPEST_SPLIT = 16
 
@@ -31,8 +31,8 @@ class Encoded(NamedTuple):
     text: str
 
 
-def size(value: Any, most: int, *, with_text: bool = True) -> int:
-    """Count the values inside a value, and long text as several. Counting stops soon after `most`."""
+def size(value: Any, most: int, characters_a_value: int | None = None) -> int:
+    """Count the values inside a value, and long text as several if asked. Counting stops soon after `most`."""
     total = 0
     pending = [value]
     for part in pending:
@@ -42,14 +42,14 @@ def size(value: Any, most: int, *, with_text: bool = True) -> int:
             if total > most:
                 break
             pending += part.values() if kind is dict else part
-        elif kind is str and with_text:
-            total += len(part) // _CHARACTERS_A_VALUE
+        elif kind is str and characters_a_value:
+            total += len(part) // characters_a_value
     return total
 
 
 def is_large(value: Any) -> bool:
     """Return whether work on the whole of a value would hold the event loop for too long."""
-    return size(value, _LARGE_SIZE) > _LARGE_SIZE
+    return size(value, _LARGE_SIZE, _CHARACTERS_A_VALUE) > _LARGE_SIZE
 
 
 def write(encoder: json.JSONEncoder, value: Any) -> str:

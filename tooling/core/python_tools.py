@@ -172,7 +172,8 @@ def to_result(value: Any) -> Json:
     """
     if isinstance(value, str):
         return text_result(value)
-    text = jsontext.dumps(jsontext.loads(json.dumps(value, default=_jsonable)))
+    encoder = json.JSONEncoder(default=_jsonable, separators=(",", ":"))
+    text = jsontext.dumps(jsontext.loads(jsontext.write(encoder, value)))
     return text_result(text) | ({"structuredContent": jsontext.loads(text)} if text.startswith("{") else {})
 
 

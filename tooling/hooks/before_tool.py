@@ -13,7 +13,7 @@ from tooling.calls.resolution import ResolvedCall
 from tooling.config import snapshot_store
 from tooling.core import limits, receipt_states, validation
 from tooling.core.authorization import Outcome, Refusal
-from tooling.core.hooks import arguments, clients
+from tooling.core.hooks import clients
 from tooling.core.hooks.arguments import HookCall
 from tooling.core.hooks.payloads import Hook
 from tooling.core.jsontext import Json
@@ -44,7 +44,7 @@ class Answer(NamedTuple):
 async def judge(conversation: Conversation, hook: Hook, key: CallingKey) -> Answer:
     """Store the call's receipt, wait as long as the application allows if it is held, and return the answer."""
     started = time.monotonic()
-    made = arguments.call_of(hook, conversation.project)
+    made = await resolution.call_of(conversation, hook)
     resolved = await resolution.resolve(conversation.session, hook, made, key)
     spans.named(resolved.call.tool)
     limit = _seconds_to_wait(resolved.snapshot, resolved.session, hook)
@@ -131,7 +131,7 @@ async def _authorize(resolved: ResolvedCall, receipt: Receipt) -> AdmissionReque
     attempt = Attempt(receipt, resolved.manifest, resolved.call.arguments, await snapshot_store.get_recent())
     attempt.over_budget = resolved.over_budget
     decision = await admit.decide_with_span(attempt)
-    admit.record_decision(attempt, decision, None)
+    await resolved.call.off_loop_if_large(session, admit.record_decision, attempt, decision, None)
     if decision.refusal:
         return AdmissionRequest(receipt, session, refusal=decision.refusal)
     if decision.outcome == Outcome.ALLOW:

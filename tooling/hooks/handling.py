@@ -9,7 +9,7 @@ from tooling.hooks import before_tool, conversations, mcp_calls, reports
 from tooling.hooks.before_tool import Answer
 from tooling.models import Credential
 from tooling.provenance import labels, sources
-from tooling.runtime import concurrency, secret_values
+from tooling.runtime import large_values, secret_values
 from tooling.telemetry import spans
 
 
@@ -27,7 +27,8 @@ async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) 
     if hook.event == HookEvent.PROMPT:
         await reports.record_prompt(conversation, hook, spec)
         if hook.is_from_person:
-            await concurrency.run_db(sources.add_user_words, conversation.session, [hook.prompt])
+            caller = large_values.caller_of(conversation.session.agent, conversation.session.person)
+            await large_values.run_db(caller, sources.add_user_words, conversation.session, [hook.prompt])
         await mcp_calls.forget_unmade(conversation)
     elif mcp_calls.is_gateway_call(snapshot, hook):
         is_coming = hook.event == HookEvent.BEFORE_TOOL and not hook.outage

@@ -22,7 +22,7 @@ from tooling.hooks import conversations
 from tooling.models import AnnouncedCall, Conversation, Credential, Session
 from tooling.models.sessions import SessionKind
 from tooling.provenance import labels
-from tooling.runtime import concurrency, encryption, group_commit
+from tooling.runtime import concurrency, encryption, group_commit, large_values
 from tooling.runtime.cache import Cache
 from tooling.sessions import catalogs
 from tooling.upstreams import back_channel
@@ -46,23 +46,29 @@ def _comparable_names(snapshot: ConfigSnapshot) -> frozenset[str]:
     )
 
 
-def _fingerprint(key: Credential, user: str, tool: str, sent: Any) -> str:
-    return encryption.fingerprint([conversations.owner(key, user), tool, None if validation.too_deep(sent) else sent])
+async def _fingerprint(key: Credential, session: Session, tool: str, sent: Any) -> str:
+    owner = conversations.owner(key, session.user)
+
+    def compute() -> str:
+        return encryption.fingerprint([owner, tool, None if validation.too_deep(sent) else sent])
+
+    return await large_values.run_if_large(large_values.caller_of(session.agent, session.person), sent, compute)
 
 
-def _announcement(key: Credential, conversation: Conversation, hook: Hook) -> dict[str, Any]:
-    fingerprint = _fingerprint(key, conversation.session.user, str(arguments.gateway_tool(hook)), hook.input)
+async def _announcement(key: Credential, conversation: Conversation, hook: Hook) -> dict[str, Any]:
+    fingerprint = await _fingerprint(key, conversation.session, str(arguments.gateway_tool(hook)), hook.input)
     return {"conversation_id": conversation.pk, "fingerprint": fingerprint, "call_id": hook.call_id}
 
 
 async def announce(key: Credential, conversation: Conversation, hook: Hook) -> None:
     """Note that the conversation is about to make this MCP call."""
-    await group_commit.commit(AnnouncedCall.objects.create, **_announcement(key, conversation, hook))
+    await group_commit.commit(AnnouncedCall.objects.create, **await _announcement(key, conversation, hook))
 
 
 async def forget(key: Credential, conversation: Conversation, hook: Hook) -> None:
     """Drop the announcement of a call that has ended. Until then a re-send must reach the same session."""
-    announced = AnnouncedCall.objects.filter(**_announcement(key, conversation, hook)).order_by("-taken_by", "id")
+    announcement = await _announcement(key, conversation, hook)
+    announced = AnnouncedCall.objects.filter(**announcement).order_by("-taken_by", "id")
     await group_commit.commit(lambda: AnnouncedCall.objects.filter(pk__in=announced.values("pk")[:1]).delete())
 
 
@@ -87,7 +93,7 @@ async def session_for(
         return listing
     if await conversations.hooks_upstream(snapshot, listing.agent, listing.person) is None:
         return listing
-    fingerprint = _fingerprint(key, listing.user, arguments.comparable(tool), sent)
+    fingerprint = await _fingerprint(key, listing, arguments.comparable(tool), sent)
     named = codex_session and conversations.key_of(key, listing.user, Client.CODEX, codex_session)
     session = await concurrency.run_db(_tie, listing, fingerprint, call_id, named)
     if session is None:

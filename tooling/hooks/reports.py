@@ -12,7 +12,6 @@ from tooling.config import snapshot_store
 from tooling.core import jsontext, receipt_states
 from tooling.core.authorization import Refusal
 from tooling.core.config_schema import UpstreamSpec
-from tooling.core.hooks import arguments
 from tooling.core.hooks.payloads import Hook, Outage
 from tooling.core.jsontext import Json
 from tooling.core.python_tools import text_result
@@ -22,7 +21,7 @@ from tooling.ledger import admission, events, receipts
 from tooling.ledger.admission import AdmissionRequest
 from tooling.models import Conversation, Event, Receipt
 from tooling.models.ledger import Via
-from tooling.runtime import batches, clock, concurrency, group_commit, secret_values
+from tooling.runtime import batches, clock, concurrency, group_commit, large_values, secret_values
 from tooling.upstreams.drivers import Attempt
 
 PROMPT_CHARACTERS = 20_000
@@ -36,25 +35,27 @@ def _outage_data(outage: Outage | None) -> Json:
 
 async def settle(conversation: Conversation, hook: Hook) -> Receipt | None:
     """Settle the receipt of the call that an after-hook reports on, and return it, if there is one."""
-    receipt = await concurrency.run_db(_find_reported, conversation, hook)
+    receipt = await concurrency.run_db(
+        _find_reported, conversation, await resolution.pairing_id(conversation.session, hook)
+    )
     if receipt is None:
         return None
     state = State.FAILED if hook.has_failed else State.SUCCEEDED
     data = _BY_CLIENT | _outage_data(hook.outage)
-    changes = await _outcome_changes(receipt, conversation, hook)
 
-    def store() -> Receipt:
+    def store(changes: Json) -> Receipt:
         settled = receipts.transition(receipt, state, data=data, **changes) if receipt.is_open else None
         if settled is None and Receipt.objects.filter(id=receipt.id, state=State.UNREPORTED).exists():
             events.record("call.late_outcome", data | {"outcome": state, "sent": True}, receipt_id=receipt.id)
         return settled or receipt
 
-    return await group_commit.commit(store)
+    with large_values.attempting(large_values.caller_of(receipt.agent, receipt.person)):
+        return await group_commit.commit(store, await _outcome_changes(receipt, conversation, hook))
 
 
-def _find_reported(conversation: Conversation, hook: Hook) -> Receipt | None:
+def _find_reported(conversation: Conversation, pairing_id: str) -> Receipt | None:
     """Return the newest call that the hook can be about. An older identical one was probably declined locally."""
-    calls = Receipt.objects.filter(client_call_id=resolution.pairing_id(hook), session=conversation.pk, via=Via.HOOK)
+    calls = Receipt.objects.filter(client_call_id=pairing_id, session=conversation.pk, via=Via.HOOK)
     return calls.filter(state__in=(State.RUNNING, State.UNREPORTED)).order_by("state", "-id").first()
 
 
@@ -67,8 +68,8 @@ async def _outcome_changes(receipt: Receipt, conversation: Conversation, hook: H
     spec = snapshot.upstreams.get(receipt.upstream)
     manifest = await snapshot_store.manifest(receipt.manifest_id)
     if spec and spec.keep_results and manifest and hook.result is not None:
-        text = hook.result if isinstance(hook.result, str) else jsontext.dumps(hook.result)
-        attempt = Attempt(receipt, manifest, arguments.call_of(hook, conversation.project).arguments, snapshot)
+        text = hook.result if isinstance(hook.result, str) else (await large_values.encode(hook.result)).decode()
+        attempt = Attempt(receipt, manifest, (await resolution.call_of(conversation, hook)).arguments, snapshot)
         attempt.masks = await _masks(attempt)
         changes["stored"] = await result_processing.process_result(attempt, text_result(text, error=hook.has_failed))
         changes |= result_processing.masked_changes(attempt)
@@ -89,7 +90,9 @@ async def record_prompt(conversation: Conversation, hook: Hook, spec: UpstreamSp
     """Put a prompt on the session's timeline. Its text is kept only with `keep_prompts`."""
     data = {"characters": len(hook.prompt), "from_person": hook.is_from_person, **_outage_data(hook.outage)}
     if spec and spec.keep_prompts:
-        redacted = secret_values.redactor(await snapshot_store.get_recent()).text(hook.prompt)
+        redact = secret_values.redactor(await snapshot_store.get_recent()).text
+        caller = large_values.caller_of(conversation.session.agent, conversation.session.person)
+        redacted = await large_values.run_if_large(caller, hook.prompt, redact, hook.prompt)
         data["text"] = jsontext.storable(redacted, PROMPT_CHARACTERS)
     if hook.outage:
         data["outage_id"] = hook.outage.id
@@ -105,9 +108,9 @@ async def record_prompt(conversation: Conversation, hook: Hook, spec: UpstreamSp
 async def record_outage_call(conversation: Conversation, hook: Hook, key: CallingKey) -> Receipt:
     """Give a receipt to a call that `toolcrib hook` decided by itself, because it could not reach the gateway."""
     assert hook.outage
-    made = arguments.call_of(hook, conversation.project)
+    made = await resolution.call_of(conversation, hook)
     resolved = await resolution.resolve(conversation.session, hook, made, key)
-    receipt = before_tool.build_receipt(resolved, made)
+    receipt = await resolved.call.off_loop_if_large(resolved.session, before_tool.build_receipt, resolved, made)
     receipt.idempotency_key = f"outage:{hook.outage.id}"
     data = _outage_data(hook.outage)
     refusal = Refusal("gateway_unreachable", "The hook could not reach the gateway, and denied this call.", data=data)

@@ -7,19 +7,31 @@ from tooling.calls.resolution import ResolvedCall
 from tooling.config import snapshot_store
 from tooling.core import validation, visibility
 from tooling.core.authorization import Refusal
+from tooling.core.hooks import arguments
 from tooling.core.hooks.arguments import HookCall
 from tooling.core.hooks.payloads import Hook
 from tooling.core.snapshot import Tool
 from tooling.hooks import conversations
-from tooling.models import Session
+from tooling.models import Conversation, Session
 from tooling.models.ledger import Via
-from tooling.runtime import concurrency, encryption
+from tooling.runtime import concurrency, encryption, large_values
 from tooling.sessions import catalogs
 
 
-def pairing_id(hook: Hook) -> str:
+async def call_of(conversation: Conversation, hook: Hook) -> HookCall:
+    """Return the call that rules judge."""
+    caller = large_values.caller_of(conversation.session.agent, conversation.session.person)
+    return await large_values.run_if_large(caller, hook.input, arguments.call_of, hook, conversation.project)
+
+
+async def pairing_id(session: Session, hook: Hook) -> str:
     """Return what ties an after-hook to its before-hook: the application's id for the call, or else its content."""
-    return hook.call_id or encryption.fingerprint([hook.tool, None if validation.too_deep(hook.input) else hook.input])
+    caller = large_values.caller_of(session.agent, session.person)
+    return hook.call_id or await large_values.run_if_large(caller, hook.input, _content_id, hook)
+
+
+def _content_id(hook: Hook) -> str:
+    return encryption.fingerprint([hook.tool, None if validation.too_deep(hook.input) else hook.input])
 
 
 async def resolve(session: Session, hook: Hook, made: HookCall, key: CallingKey) -> ResolvedCall:
@@ -28,7 +40,8 @@ async def resolve(session: Session, hook: Hook, made: HookCall, key: CallingKey)
     upstream = await conversations.hooks_upstream(snapshot, session.agent, session.person)
     tool = snapshot.tools.get(f"{upstream}/{made.tool}") if upstream else None
     name = tool.name if tool else f"{upstream or 'local'}_{made.tool}"
-    call = Call(name, made.arguments, Via.HOOK, call_id=hook.call_id, client_call_id=pairing_id(hook), made_by=key)
+    pairing = await pairing_id(session, hook)
+    call = Call(name, made.arguments, Via.HOOK, call_id=hook.call_id, client_call_id=pairing, made_by=key)
     if tool is None or tool.manifest is None:
         cause = (
             f"The upstream {upstream} leaves out {name}" if upstream else "It is granted no upstream with hooks = true"

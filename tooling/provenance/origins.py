@@ -65,8 +65,9 @@ class Trace(NamedTuple):
 
     def record(self, redacted: Json) -> Provenance:
         """Return what a receipt keeps. A value or a path that the ledger masks in the arguments is masked here too."""
-        shown = "\n".join(leaf.text for leaf in values.leaves(redacted))
-        paths = {leaf.path for leaf in values.leaves(redacted)}
+        leaves = list(values.leaves(redacted)) if self.found else []
+        shown = "\n".join(leaf.text for leaf in leaves)
+        paths = {leaf.path for leaf in leaves}
         kept = sorted(self.found, key=lambda pair: (pair[0].kind == Kind.ADDRESS, bool(pair[1])))[:VALUES_KEPT]
         origins = []
         for value, source in kept:

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import Any, TypeVar
 
 from tooling.core import jsontext
+from tooling.runtime import concurrency
 
 T = TypeVar("T")
 
@@ -22,12 +23,13 @@ class Stage(Enum):
     """Each stage has turns of its own, so that a call in one never waits for itself in another."""
 
     REQUEST = auto()
+    LOOKUP = auto()
     ADMISSION = auto()
     RULES = auto()
     DOWNLOAD = auto()
     RESULT = auto()
     ENCODING = auto()
-    THREAD = auto()  # held only while a function runs, inside the turn of another stage
+    THREAD = auto()  # held only while a function runs, often inside the turn of another stage
 
 
 DOWNLOADS = 4  # of one caller at once
@@ -46,7 +48,7 @@ def caller_of(agent: str, person: str | None) -> str:
 
 
 async def in_thread(caller: str, function: Callable[..., T], *args: Any) -> T:
-    """Run a function on a thread, after the caller's earlier ones. The caller should hold a stage's turn."""
+    """Run a function on a thread, after the caller's earlier ones."""
     async with turn(Stage.THREAD, caller):
         return await in_thread_at_once(function, *args)
 
@@ -56,6 +58,17 @@ async def in_thread_at_once(function: Callable[..., T], *args: Any) -> T:
     context = contextvars.copy_context()
     context.run(jsontext.in_parts.set, True)
     return await asyncio.get_running_loop().run_in_executor(_threads, context.run, function, *args)
+
+
+async def run_if_large(caller: str, value: Any, function: Callable[..., T], *args: Any) -> T:
+    """Run a function whose cost grows with `value`: on a thread if that is large, and otherwise at once."""
+    return await in_thread(caller, function, *args) if jsontext.is_large(value) else function(*args)
+
+
+async def run_db(caller: str, function: Callable[..., T], *args: Any) -> T:
+    """Run a database function on values that may be large, so that it takes none of the call path's threads."""
+    async with turn(Stage.THREAD, caller):
+        return await concurrency.run_db_slow(function, *args)
 
 
 async def run(stage: Stage, caller: str, function: Callable[..., T], *args: Any) -> T:

@@ -1,10 +1,12 @@
 """Large arguments and results, and costly conditions, which take another way through the gateway than small ones."""
 
 import asyncio
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import httpx2
 import pytest
 
 from tests.support.fakes.mcp_server import http_upstream
@@ -13,6 +15,7 @@ from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, stdio_upstream,
 from tooling import models
 from tooling.calls import admit, authorization, resolution
 from tooling.calls.call import Call
+from tooling.config import files
 from tooling.core.hooks import payloads
 from tooling.hooks import handling
 from tooling.models.ledger import Via
@@ -28,11 +31,18 @@ ROWS = [{"id": number, "name": f'"arguments":null é {number}'} for number in ra
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     nested = "has(args.value.to) && args.value.to.exists(a, args.value.to.exists(b, a == b + 0.5))"
-    with http_upstream() as remote:
-        web = {"url": remote, "trust_annotations": True}
+    with http_upstream() as remote, http_upstream("--era", "handshake", "--sse") as older:
+        upstreams = {
+            "py": PYTHON_TOOLS,
+            "pipe": stdio_upstream(),
+            "web": {"url": remote, "trust_annotations": True},
+            "sse": {"url": older},
+            "local": {"hooks": True, "keep_results": True},
+        }
         config = {
-            "upstreams": {"py": PYTHON_TOOLS, "pipe": stdio_upstream(), "web": web, "local": {"hooks": True}},
-            "agents": {name: {"groups": ["py", "pipe", "web", "local"]} for name in ("bot", "judged")},
+            "upstreams": upstreams,
+            "agents": {name: {"groups": list(upstreams)} for name in ("bot", "judged")},
+            "tools": {"web_echo": {"targets": []}},
             "rules": {"all": {"action": "allow"}, "pairs": {"agents": ["judged"], "when": nested, "action": "deny"}},
         }
         with Toolcrib(folder, config) as server:
@@ -56,12 +66,47 @@ def test_large_values_are_redacted_in_the_ledger_whole_for_the_agent_and_verify(
     server.run("ledger", "verify")
 
 
-@pytest.mark.parametrize("upstream", ["pipe", "web"])
+@pytest.mark.parametrize("upstream", ["pipe", "web", "sse"])
 def test_more_large_results_at_once_than_have_a_turn_all_arrive(server, upstream):
     client = RawMcpClient(server, "bot", "handshake")
     texts = [str(number) * 400_000 for number in range(8)]
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(lambda words: text(client.call(f"{upstream}_echo", text=words)), texts)) == texts
+
+
+@pytest.mark.parametrize(("last", "fault"), [("]", "it must be an object"), (",", "Expecting value")])
+def test_a_large_body_that_is_not_an_object_is_refused_with_its_cause(server, last, fault):
+    session = server.session("bot")
+    url, headers = f"{server.url}/api/v1/sessions/{session.id}/calls", {"Authorization": f"Bearer {session.token}"}
+    with httpx2.Client(headers=headers) as http:
+        refused = http.post(url, content=f'["{"x" * 400_000}"{last}')
+        assert (refused.status_code, fault in refused.json()["detail"]) == (400, True)
+        # The next request on that connection is read for itself.
+        assert http.post(url, json={"tool": "py_echo"}).json()["state"] == "succeeded"
+
+
+def test_a_turn_with_large_arguments_is_answered_whole(server):
+    function = {"name": "py_echo", "arguments": json.dumps({"value": {"rows": ROWS}})}
+    message = {"role": "assistant", "tool_calls": [{"id": "one", "type": "function", "function": function}]}
+    [reply] = server.session("bot").post("turns", {"format": "openai", "message": message})["messages"]
+    assert json.loads(reply["content"]) == {"rows": ROWS}
+
+
+def test_a_link_at_the_end_of_large_arguments_is_traced_to_a_large_message(server):
+    session, filler = server.session("bot"), "word " * 80_000
+    session.post("messages", {"messages": [{"role": "user", "content": f"{filler} https://example.com/a"}]})
+    for link, is_traced in (("https://example.com/a", True), ("https://example.com/b", False)):
+        provenance = server.receipt(session.call("web_echo", {"text": filler + link})["id"])["provenance"]
+        assert (provenance["traced"], provenance["values"][0]["value"]) == (is_traced, link)
+
+
+def test_large_hooks_with_no_call_id_are_paired_and_keep_their_result(server):
+    call = {"session_id": "large", "cwd": "/srv", "tool_name": "import_rows", "tool_input": {"rows": ROWS}}
+    for event in ({"hook_event_name": "BeforeTool"}, {"hook_event_name": "AfterTool", "tool_response": {"rows": ROWS}}):
+        answer = server.api("POST", "/hooks/gemini", call | event, by=server.key("bot"))
+    stored = server.receipt(answer.headers["Toolcrib-Receipt"])
+    assert stored["state"] == "succeeded"
+    assert json.loads(stored["result"]["content"][0]["text"]) == {"rows": ROWS}
 
 
 def test_a_costly_condition_denies_with_its_cause_and_a_long_one_is_still_judged(server):
@@ -124,19 +169,55 @@ def test_a_pause_stops_the_calls_that_wait_for_their_conditions_turn(server):
     assert server.inside(judge_across_a_pause) == "paused"
 
 
+@pytest.mark.parametrize(("change", "code"), [("pause", "paused"), ("rule", "denied_by_rule")])
+def test_a_withdrawal_while_conditions_are_being_evaluated_refuses_the_call(server, change, code):
+    def judge_across_a_change():
+        session = models.Session.objects.get(id=session_id)
+        call = Call(tool="py_echo", arguments={"value": {"to": list(range(250))}}, via=Via.API)
+        evaluate = large_values.in_thread_at_once
+
+        async def evaluate_then_withdraw(*args):
+            decision = await evaluate(*args)
+            if change == "pause":
+                await concurrency.run_db(pauses.pause, "agent", "judged", "admin")
+            else:
+                await concurrency.run_db(files.apply_file, file)
+            return decision
+
+        async def judge():
+            resolved = await resolution.resolve(session, call)
+            attempt = Attempt(admit.build_receipt(resolved), resolved.manifest, call.arguments, resolved.snapshot)
+            return (await authorization.decide(attempt)).refusal
+
+        with mock.patch.object(large_values, "in_thread_at_once", evaluate_then_withdraw):
+            refusal = concurrency.run(judge())
+        if change == "pause":
+            pauses.resume("agent", "judged", "admin")
+        else:
+            file.write_text(before)
+            files.apply_file(file)
+        return refusal and refusal.code
+
+    session_id, file = server.session("judged").id, server.file
+    before = file.read_text()
+    if change == "rule":
+        file.write_text(before + '[rules.none]\nagents = ["judged"]\nwhen = "true"\naction = "deny"\n')
+    assert server.inside(judge_across_a_change) == code
+
+
 def test_a_large_hook_takes_no_thread_outside_its_callers_turn(server):
     def send_hook():
         key = models.Credential.objects.select_related("person").filter(agent="bot").first()
         written = {"file_path": "/srv/notes.txt", "content": "x" * 400_000}
         sent = {"hook_event_name": "PreToolUse", "session_id": "one", "tool_name": "Write", "tool_input": written}
-        turn = large_values.turn(large_values.Stage.ADMISSION, large_values.caller_of("bot", None))
-        in_thread, had_turn = large_values.in_thread, set()
+        turn = large_values.turn(large_values.Stage.THREAD, large_values.caller_of("bot", None))
+        in_thread, had_turn = large_values.in_thread_at_once, set()
 
         def watched(*args):
             had_turn.add(turn.locked())
             return in_thread(*args)
 
-        with mock.patch.object(large_values, "in_thread", watched):
+        with mock.patch.object(large_values, "in_thread_at_once", watched):
             answer, _ = concurrency.run(handling.handle(key, "", payloads.read("claude-code", sent), {}))
         return answer.receipt.state, sorted(had_turn)
 

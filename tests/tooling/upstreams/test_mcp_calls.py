@@ -40,7 +40,7 @@ async def test_results_pass_unchanged(pool, route):
 
     body = '"result": {"content": [{"type": "text", "text": "a\\ud83db"}], "structuredContent": {"n": NaN}}'
     result = await call(pool, route, "raw", body=body)
-    by_sdk = route.name == "sse" or not protocol.DIRECT_POST_METHODS
+    by_sdk = route.name != "sse" and not protocol.DIRECT_POST_METHODS
     assert result["content"][0]["text"] == f"a{chr(0xFFFD if by_sdk else 0xD83D)}b"
     assert math.isnan(result["structuredContent"]["n"])
 

@@ -63,7 +63,7 @@ def leaves(value: Any, paths: Sequence[str] = ()) -> Iterator[Leaf]:
 def _as_text(part: Any) -> str:
     if isinstance(part, float) and part.is_integer():
         return str(int(part))
-    return part if isinstance(part, str) else jsontext.dumps(part)
+    return str(part) if type(part) in (str, int) else jsontext.dumps(part)
 
 
 def find_in_arguments(arguments: Json, targets: Sequence[str]) -> list[Value]:
@@ -73,8 +73,9 @@ def find_in_arguments(arguments: Json, targets: Sequence[str]) -> list[Value]:
         is_target = leaf.is_selected and (not leaf.is_key or tokens.is_address(leaf.text))
         if is_target:
             found += (Value(leaf.path, text, Kind.TARGET) for text in tokens.recipients(leaf.text))
-        found += (Value(leaf.path, text, Kind.LINK) for text in tokens.links(leaf.text))
-        found += (Value(leaf.path, text, Kind.ADDRESS) for text in tokens.addresses(leaf.text))
+        if tokens.may_have_link_or_address(leaf.text):
+            found += (Value(leaf.path, text, Kind.LINK) for text in tokens.links(leaf.text))
+            found += (Value(leaf.path, text, Kind.ADDRESS) for text in tokens.addresses(leaf.text))
     distinct: dict[str, Value] = {}
     for value in sorted(found, key=lambda value: list(Kind).index(value.kind)):
         distinct.setdefault(value.token, value)

@@ -26,6 +26,7 @@ from tooling.core.python_tools import (
 from tooling.core.snapshot import Offer
 from tooling.core.tool_definitions import are_equivalent
 from tooling.core.validation import place
+from tooling.runtime import large_values
 from tooling.upstreams import connections, probes, python_modules
 from tooling.upstreams.drivers.base import Attempt, Driver, ToolListing
 from tooling.upstreams.drivers.tool_state import StateLease
@@ -55,7 +56,7 @@ class PythonDriver(Driver):
         if attempt.receipt.parked and tool.poll:
             function, arguments = tool.poll, {_handle_parameter(tool.poll): attempt.handle}
         else:
-            function, arguments = tool.function, _bind(tool, attempt.arguments)
+            function, arguments = tool.function, await _bind(tool, attempt)
         deadline = asyncio.timeout(attempt.seconds_left or None)  # With no time left, `before_sending` stops the call.
         try:
             async with deadline:
@@ -76,11 +77,13 @@ class PythonDriver(Driver):
             if attempt.receipt.parked:  # That is the poll's failure, and says nothing of the work.
                 raise NoAnswer(message) from None
             return text_result(message, error=True)
+        if jsontext.is_large(value):
+            return await large_values.run_on_result(_to_outcome, attempt, tool, value)
         return _to_outcome(attempt, tool, value)
 
     async def precheck(self, attempt: Attempt) -> Json | None:
         tool = await _find_tool(attempt)
-        arguments = _bind(tool, attempt.arguments)
+        arguments = await _bind(tool, attempt)
         if tool.precheck is None:
             return None
         receipt = attempt.receipt
@@ -126,9 +129,9 @@ async def _find_tool(attempt: Attempt) -> PythonTool:
     return tool
 
 
-def _bind(tool: PythonTool, arguments: Json) -> dict[str, Any]:
+async def _bind(tool: PythonTool, attempt: Attempt) -> dict[str, Any]:
     try:
-        return tool.bind(arguments)
+        return await large_values.run_if_large(attempt.caller, attempt.arguments, tool.bind, attempt.arguments)
     except ValidationError as error:  # such as a date, which JSON Schema leaves unchecked
         problems = "; ".join(f"{place(fault['loc'])}: {fault['type']}" for fault in error.errors()[:20])
         raise NotSent(f"The arguments do not fit the tool's types: {problems}", "invalid_arguments") from None

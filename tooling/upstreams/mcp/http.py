@@ -63,11 +63,13 @@ class Endpoint:
         finally:
             del self._expected[request_id]
 
-    def deliver(self, message: Json) -> None:
-        """Hand a message of the GET stream to the request that it answers, if there is one."""
+    def deliver(self, message: Json) -> bool:
+        """Hand a message of the GET stream to the request that it answers, and return whether there is one."""
         is_reply = "method" not in message and isinstance(message["id"], int)
         if is_reply and (reply := self._expected.get(message["id"])) and not reply.done():
             reply.set_result(message)
+            return True
+        return False
 
     def answers_later(self, response: aiohttp.ClientResponse) -> bool:
         """Return whether a response only accepts its request, so that the reply must come on the GET stream."""

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from importlib.metadata import version
 from typing import Any, cast
@@ -19,8 +19,10 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERS
 from opentelemetry.trace import INVALID_SPAN, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from tooling.core import jsontext
 from tooling.core.errors import AttemptError, NoAnswer, NotSent, UpstreamError
 from tooling.core.jsontext import Json
+from tooling.runtime import large_values
 from tooling.upstreams.client_info import LEVELS, ClientInfo
 from tooling.upstreams.mcp import direct_post, framing, inbound, sdk_adapter
 from tooling.upstreams.mcp.context import CheckFailed, RequestContext
@@ -265,9 +267,19 @@ class Conversation:
         """Send a request by direct POST or through the SDK, and return its result."""
         params = self._with_meta(request_id, params, context.client)
         headers = self._headers(method, params, schema)
+        request = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
         if self._streamable and method in DIRECT_POST_METHODS:
-            request = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
             return await self._post(self._streamable, context, request, headers)
+        # The SDK would copy and encode a large message on the event loop, so it gets an empty one in its place.
+        encoded = await large_values.encode(request) if jsontext.is_large(params) else None
+        sse = None if self._streamable else self._endpoint
+        with sdk_adapter.sending_instead(encoded), sse.expecting(request_id) if sse else nullcontext() as reply:
+            result = await self._send_through_sdk(context, request_id, method, {} if encoded else params, headers)
+        return framing.result(reply.result(), request_id) if reply and reply.done() else result
+
+    async def _send_through_sdk(
+        self, context: RequestContext, request_id: int, method: str, params: Json, headers: dict[str, str]
+    ) -> Json:
         if self._endpoint:
             _check_encodable(params)
         elif context.guard:  # Over HTTP, the endpoint runs the check, after it has a token and a socket.

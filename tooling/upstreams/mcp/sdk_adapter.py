@@ -26,11 +26,24 @@ from tooling.upstreams.mcp.target import Route
 
 # The time limit for a notification, a reply or the closing DELETE. The SDK sends nothing else while one is under way.
 ONE_WAY_SECONDS = 3.0
+_SET_BY_AIOHTTP = ("host", "content-length")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # The request that the message being sent belongs to, or None for the connection's own traffic. The SDK sends from its
 # own tasks, but runs each in a copy of the sender's context variables.
 current_request: ContextVar[RequestContext | None] = ContextVar("current_request", default=None)
+# The bytes that a transport must send in place of the SDK's own encoding of a request.
+encoded_request: ContextVar[bytes | None] = ContextVar("encoded_request", default=None)
+
+
+@contextmanager
+def sending_instead(encoded: bytes | None) -> Iterator[None]:
+    """Send these bytes, if there are any, for the request that is handed to the SDK inside the block."""
+    token = encoded_request.set(encoded)
+    try:
+        yield
+    finally:
+        encoded_request.reset(token)
 
 
 @contextmanager
@@ -70,12 +83,14 @@ class _Bridge(httpx2.AsyncBaseTransport):
         sent = json.loads(body or "{}")
         is_request = "id" in sent and "method" in sent
         context = current_request.get() or RequestContext(self._own_route())
-        if not is_request:
+        if is_request:
+            body = encoded_request.get() or body
+        else:
             context = context.follow_up()
         try:
-            with self._endpoint.expecting(sent["id"]) if is_request else nullcontext() as later:
+            with self._endpoint.expecting(sent["id"]) if is_request and not self._sse else nullcontext() as later:
                 async with asyncio.timeout(None if is_request or request.method == "GET" else ONE_WAY_SECONDS):
-                    headers = {name: value for name, value in request.headers.items() if name != "host"}
+                    headers = {name: value for name, value in request.headers.items() if name not in _SET_BY_AIOHTTP}
                     url = str(request.url) if self._sse and body else None
                     response = await self._endpoint.send(context, request.method, headers, body or None, url)
                 if later and self._endpoint.answers_later(response):
@@ -96,7 +111,7 @@ class _Bridge(httpx2.AsyncBaseTransport):
         if sent.get("method") == "initialize" and (issued := response.headers.get(SESSION_HEADER)):
             self._endpoint.session_id = headers[SESSION_HEADER] = issued
         if is_event_stream(response):
-            return httpx2.Response(200, headers=headers, stream=_Events(response, self._endpoint))
+            return httpx2.Response(200, headers=headers, stream=_Events(response, self._endpoint, self._sse))
         message = await read_message(response)
         framing.result(message, sent.get("id"))
         return _json_response(message, headers)
@@ -111,14 +126,16 @@ def _json_response(message: Json, headers: dict[str, str]) -> httpx2.Response:
 class _Events(httpx2.AsyncByteStream):
     """An event stream, re-encoded for the SDK with each message checked against the size limit."""
 
-    def __init__(self, response: aiohttp.ClientResponse, endpoint: Endpoint) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, endpoint: Endpoint, sse: bool) -> None:
         self._response = response
+        self._sse = sse
         self._endpoint = endpoint
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for event in framing.events(self._response.content.iter_any()):
             if message := await large_values.parse_result(event[b"data"], framing.message_in, event):
-                self._endpoint.deliver(message)
+                if self._endpoint.deliver(message) and self._sse and "result" in message:
+                    message = message | {"result": {}}  # The SDK need only learn that the request was answered.
                 event |= {b"event": b"message", b"data": _encode_for_sdk(message)}
             elif event.get(b"event") != b"endpoint":
                 event[b"data"] = b""  # The SDK would fail the request over it. Its id still counts.

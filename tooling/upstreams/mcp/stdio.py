@@ -23,7 +23,7 @@ from tooling.core import jsontext, limits
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.errors import NotSent
 from tooling.runtime import large_values
-from tooling.upstreams.mcp import framing, process, reaper
+from tooling.upstreams.mcp import framing, process, reaper, sdk_adapter
 
 GRACE_SECONDS = 1.0
 UNREAD_BYTES = 8 * limits.REQUEST_BYTES
@@ -123,7 +123,9 @@ class Child:
                 self._arrived.close()
                 raise framing.WrappedAttemptError(NotSent(framing.CLOSED))
             return
-        self._stdin.write(jsontext.encode(item.message.model_dump(by_alias=True, exclude_unset=True)) + b"\n")
+        encoded = sdk_adapter.encoded_request.get() if isinstance(item.message, JSONRPCRequest) else None
+        encoded = encoded or jsontext.encode(item.message.model_dump(by_alias=True, exclude_unset=True))
+        self._stdin.write(encoded + b"\n")
 
     async def __aenter__(self) -> Self:
         return self
