@@ -15,7 +15,7 @@ from django.http import HttpRequest
 
 from console import auth
 from console.api import hooks
-from console.api.base import problem
+from console.api.base import pop_parsed_body, problem
 from console.mcp import endpoint
 from console.server import backpressure, health, lifespan, page_threads
 from console.server.http import Exchange, HungUp, Receive, Scope, Send
@@ -34,6 +34,7 @@ class _ApiHandler(ASGIHandler):
 
     async def _respond(self, request: HttpRequest) -> Any:
         response = await self._get_response_async(request)  # type: ignore[attr-defined]
+        pop_parsed_body(request)  # The route may have taken no body.
         if response.status_code == 405:  # django-ninja answers this itself, in plain text.
             allowed = response["Allow"]
             response = problem(405, f"This route takes {allowed}.")

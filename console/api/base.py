@@ -1,6 +1,5 @@
 """The access check that each API route declares, and the responses that all routes share."""
 
-from contextvars import ContextVar
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
@@ -24,8 +23,7 @@ _CREDENTIAL_NAMES: dict[str, str] = {
     CredentialKind.USER: "a user's token",
     CredentialKind.METRICS: "a token for metrics",
 }
-# Not kept on the request, which is in a reference cycle and so would hold it until a full garbage collection.
-_large_body: ContextVar[Json | str | None] = ContextVar("large_body", default=None)
+_PARSED_BODY = "toolcrib.parsed_body"  # in the META of a request whose body is large
 
 
 class ApiRequest(HttpRequest):
@@ -46,7 +44,8 @@ class Bearer(HttpBearer):
     async def __call__(self, request: HttpRequest) -> auth.Principal:
         principal = await self.authenticate(request, request.headers.get("Authorization", ""))
         if len(request.body) > jsontext.LARGE_BYTES:  # django-ninja would parse it next, on the event loop.
-            _large_body.set(await large_values.run(Stage.REQUEST, principal.caller, _object_or_fault, request.body))
+            parsed = await large_values.run(Stage.REQUEST, principal.caller, _object_or_fault, request.body)
+            request.META[_PARSED_BODY] = parsed
         return principal
 
     async def authenticate(self, request: HttpRequest, token: str) -> auth.Principal:
@@ -63,10 +62,16 @@ class JsonParser(Parser):
     """Parses a body as a JSON object, within the gateway's limits."""
 
     def parse_body(self, request: HttpRequest) -> Any:
-        body = _large_body.get() or _object_or_fault(request.body)
+        body = pop_parsed_body(request) or _object_or_fault(request.body)
         if isinstance(body, str):
             raise ValueError(body)
         return body
+
+
+def pop_parsed_body(request: HttpRequest) -> Json | str | None:
+    """Take a large body's value off its request, which is in a reference cycle and would keep it for a long time."""
+    parsed: Json | str | None = request.META.pop(_PARSED_BODY, None)
+    return parsed
 
 
 def _object_or_fault(body: bytes) -> Json | str:

@@ -17,6 +17,7 @@ from tooling import sessions
 from tooling.accounts import ownership
 from tooling.calls import provider_turns, results
 from tooling.calls.call import Call
+from tooling.core import jsontext
 from tooling.core.errors import NotFound
 from tooling.core.roles import Right
 from tooling.ledger import answer_tracking
@@ -96,7 +97,8 @@ async def list_tools(request: ApiRequest, id: str, format: schemas.Format = "mcp
 async def read_messages(request: ApiRequest, id: str, body: schemas.MessagesIn) -> HttpResponse:
     """Activate groups by keyword. The messages are not stored."""
     session = await _in_use(request, id)
-    return answer(await large_values.run_db(request.auth.caller, discovery.read_messages, session, body.messages))
+    caller, is_large = request.auth.caller, jsontext.is_large(body.messages)
+    return answer(await large_values.run_db(caller, is_large, discovery.read_messages, session, body.messages))
 
 
 @router.post("/{id}/search", auth=SESSION, response=schemas.SearchOut, openapi_extra=problems(409))

@@ -11,6 +11,8 @@ from tooling.accounts import credentials, people
 from tooling.config import snapshot_store
 from tooling.core import approval_record, cel_cost, jsontext
 from tooling.core.authorization import CallFacts, Decision, Outcome, Refusal, SessionFacts, authorize, check_access
+from tooling.core.provenance import values
+from tooling.core.provenance.values import Value
 from tooling.models import Grant, Receipt, Session
 from tooling.models.sessions import SessionKind
 from tooling.provenance import labels, origins
@@ -29,6 +31,7 @@ async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
     """
     if not (_needs_history(attempt) and jsontext.is_large(attempt.arguments)):
         with suppress(cel_cost.NotQuick):
+            attempt.authorized_at = time.monotonic()
             return await _decide(attempt, await _call_facts(attempt, fresh), _on_loop)
     async with large_values.turn(Stage.RULES, attempt.caller):
         while (decision := await _decide_slowly(attempt, fresh)) is None:
@@ -39,11 +42,13 @@ async def decide(attempt: Attempt, *, fresh: bool = False) -> Decision:
 async def _decide_slowly(attempt: Attempt, fresh: bool) -> Decision | None:
     """Decide on a thread. Return None if the call's rules or its person changed meanwhile.
 
-    The wait and the work can both be long, so everything is read before and after. Otherwise a pause would be missed.
+    The work can take seconds, so access, the rules and the person are read again after it. The decision's age still
+    counts from its start, when the other facts were read.
     """
     attempt.snapshot = await snapshot_store.get_recent()
+    attempt.authorized_at = time.monotonic()
     covering, call = _covering_rules(attempt), await _call_facts(attempt, fresh)
-    decision = await _decide(attempt, call, large_values.in_thread_at_once)
+    decision = await _decide(attempt, call, large_values.in_thread_without_turn)
     if decision.refusal:
         return decision
     attempt.snapshot = await snapshot_store.get_recent()
@@ -64,9 +69,8 @@ async def _on_loop(function: Callable[..., Decision], *args: Any) -> Decision:
 
 
 async def _call_facts(attempt: Attempt, fresh: bool) -> CallFacts:
-    """Read who is calling, and note when that was done."""
+    """Read who is calling: the sessions, their keys and the person."""
     receipt = attempt.receipt
-    attempt.authorized_at = time.monotonic()
     session = await sessions.get(receipt.session_id, fresh=fresh)
     lineage = [session, *[await sessions.get(ancestor) for ancestor in reversed(session.ancestors)]]
     # A call that was sent is polled to its end even if its session or key has ended, so that its outcome is known.
@@ -92,8 +96,10 @@ async def _decide(attempt: Attempt, call: CallFacts, run: Callable[..., Awaitabl
     sent_at = receipt.started_at if receipt.parked else None  # A sent call is judged as of the time it was sent.
     if _needs_history(attempt):
         session = await sessions.get(receipt.session_id)
-        run_db = concurrency.run_db_slow if jsontext.is_large(attempt.arguments) else concurrency.run_db
-        call = await run_db(_with_history, attempt, session, call, sent_at)
+        targets, found = attempt.snapshot.targets_of(receipt.tool_key), None
+        if targets is not None and not sent_at and jsontext.is_large(attempt.arguments):
+            found = await large_values.in_thread_without_turn(values.find_in_arguments, attempt.arguments, targets)
+        call = await concurrency.run_db(_with_history, attempt, session, call, sent_at, found)
     now = sent_at.timestamp() if sent_at else time.time()
     decision = await run(authorize, attempt.snapshot, call, now)
     # Grants are read only when they could change the decision, which spares most calls a query.
@@ -113,7 +119,9 @@ def _needs_history(attempt: Attempt) -> bool:
     return attempt.snapshot.targets_of(attempt.receipt.tool_key) is not None or _reads_labels(attempt)
 
 
-def _with_history(attempt: Attempt, session: Session, call: CallFacts, sent_at: datetime | None) -> CallFacts:
+def _with_history(
+    attempt: Attempt, session: Session, call: CallFacts, sent_at: datetime | None, found: list[Value] | None
+) -> CallFacts:
     """Add what the session has read. That comes from the database, so no process can judge by a stale copy."""
     receipt = attempt.receipt
     if _reads_labels(attempt):
@@ -122,7 +130,7 @@ def _with_history(attempt: Attempt, session: Session, call: CallFacts, sent_at: 
         return call._replace(traced=bool(receipt.provenance and receipt.provenance["traced"]))
     if (targets := attempt.snapshot.targets_of(receipt.tool_key)) is None:
         return call
-    attempt.trace = origins.trace(attempt.snapshot, session, targets, attempt.arguments)
+    attempt.trace = origins.trace(attempt.snapshot, session, targets, attempt.arguments, found=found)
     return call._replace(traced=attempt.trace.is_traced)
 
 

@@ -76,9 +76,8 @@ async def _stored_result(receipt: Receipt) -> Json | None:
     def read() -> Json | None:
         return receipts.decrypt_payload(receipt.id, "result") or receipt.stored_result
 
-    if receipt.result is not None:  # Only a small one is kept on the receipt itself.
-        return await concurrency.run_db(read)
-    return await large_values.run_db(large_values.caller_of(receipt.agent, receipt.person), read)
+    is_large = receipt.result is None  # Only a small one is kept on the receipt itself.
+    return await large_values.run_db(large_values.caller_of(receipt.agent, receipt.person), is_large, read)
 
 
 def _edit_note(receipt: Receipt, edit: Edit) -> str:

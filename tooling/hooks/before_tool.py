@@ -136,7 +136,12 @@ async def _authorize(resolved: ResolvedCall, receipt: Receipt) -> AdmissionReque
         return AdmissionRequest(receipt, session, refusal=decision.refusal)
     if decision.outcome == Outcome.ALLOW:
         vars(receipt).update(start_changes(attempt.manifest), state=State.RUNNING)
-    return await resolved.call.off_loop_if_large(session, admit.admission_request, attempt, session, decision)
+    request = await resolved.call.off_loop_if_large(session, admit.admission_request, attempt, session, decision)
+    # A hook's call has no later check, and a large one may have waited for its thread since it was decided.
+    later = await authorization.decide_again(attempt) if receipt.state == State.RUNNING else None
+    if later and (refusal := authorization.refusal_to_send(attempt, later)):
+        return AdmissionRequest(receipt, session, refusal=refusal)
+    return request
 
 
 def _admit(request: AdmissionRequest) -> Receipt | OverBudget:

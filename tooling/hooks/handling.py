@@ -2,6 +2,7 @@
 
 from tooling.calls.call import CallingKey
 from tooling.config import snapshot_store
+from tooling.core import jsontext
 from tooling.core.config_schema import UpstreamSpec
 from tooling.core.hooks.clients import HookEvent
 from tooling.core.hooks.payloads import Hook
@@ -28,7 +29,8 @@ async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) 
         await reports.record_prompt(conversation, hook, spec)
         if hook.is_from_person:
             caller = large_values.caller_of(conversation.session.agent, conversation.session.person)
-            await large_values.run_db(caller, sources.add_user_words, conversation.session, [hook.prompt])
+            is_large = jsontext.is_large(hook.prompt)
+            await large_values.run_db(caller, is_large, sources.add_user_words, conversation.session, [hook.prompt])
         await mcp_calls.forget_unmade(conversation)
     elif mcp_calls.is_gateway_call(snapshot, hook):
         is_coming = hook.event == HookEvent.BEFORE_TOOL and not hook.outage

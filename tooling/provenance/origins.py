@@ -93,11 +93,13 @@ def trace(
     targets: Sequence[str] | None,
     arguments: Json,
     at: datetime | None = None,
+    found: Sequence[Value] | None = None,
 ) -> Trace:
-    """Look up the source of each of a call's values, now or as of a past time."""
-    needed = values.find_in_arguments(arguments, targets or ())
-    known = sources.find(snapshot, session, [value.token for value in needed], at)
-    return Trace([(value, known.get(value.token)) for value in needed], targets is not None)
+    """Look up the source of each of a call's values, now or as of a past time. `found` spares the search for them."""
+    needed = values.find_in_arguments(arguments, targets or ()) if found is None else found
+    wanted = [value.token for value in needed]
+    known = sources.find(snapshot, session, wanted, at)
+    return Trace([(value, known.get(token)) for value, token in zip(needed, wanted, strict=True)], targets is not None)
 
 
 def explain_receipt(snapshot: ConfigSnapshot, receipt: Receipt) -> Provenance:

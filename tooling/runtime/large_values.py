@@ -8,7 +8,7 @@ import asyncio
 import contextvars
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -29,6 +29,7 @@ class Stage(Enum):
     DOWNLOAD = auto()
     RESULT = auto()
     ENCODING = auto()
+    DATABASE = auto()
     THREAD = auto()  # held only while a function runs, often inside the turn of another stage
 
 
@@ -49,15 +50,23 @@ def caller_of(agent: str, person: str | None) -> str:
 
 async def in_thread(caller: str, function: Callable[..., T], *args: Any) -> T:
     """Run a function on a thread, after the caller's earlier ones."""
-    async with turn(Stage.THREAD, caller):
-        return await in_thread_at_once(function, *args)
+    loop, held = asyncio.get_running_loop(), turn(Stage.THREAD, caller)
+    await held.acquire()
+    work = _submit(function, *args)
+    # A thread cannot be cancelled, so the turn lasts as long as the work, and not only as long as this wait.
+    work.add_done_callback(lambda _: loop.call_soon_threadsafe(held.release))
+    return await asyncio.wrap_future(work)
 
 
-async def in_thread_at_once(function: Callable[..., T], *args: Any) -> T:
-    """Like `in_thread`, for work on facts that would grow stale behind the caller's other work."""
+async def in_thread_without_turn(function: Callable[..., T], *args: Any) -> T:
+    """Run a function on a thread, beside the caller's other work. The caller must hold a stage's turn."""
+    return await asyncio.wrap_future(_submit(function, *args))
+
+
+def _submit(function: Callable[..., T], *args: Any) -> Future[T]:
     context = contextvars.copy_context()
     context.run(jsontext.in_parts.set, True)
-    return await asyncio.get_running_loop().run_in_executor(_threads, context.run, function, *args)
+    return _threads.submit(context.run, function, *args)
 
 
 async def run_if_large(caller: str, value: Any, function: Callable[..., T], *args: Any) -> T:
@@ -65,9 +74,12 @@ async def run_if_large(caller: str, value: Any, function: Callable[..., T], *arg
     return await in_thread(caller, function, *args) if jsontext.is_large(value) else function(*args)
 
 
-async def run_db(caller: str, function: Callable[..., T], *args: Any) -> T:
-    """Run a database function on values that may be large, so that it takes none of the call path's threads."""
-    async with turn(Stage.THREAD, caller):
+async def run_db(caller: str, is_large: bool, function: Callable[..., T], *args: Any) -> T:
+    """Run a database function. If its values are large, it takes none of the call path's threads."""
+    if not is_large:
+        return await concurrency.run_db(function, *args)
+    # Not the THREAD turn: work on the slow threads, such as an approval, may be waiting for that one.
+    async with turn(Stage.DATABASE, caller):
         return await concurrency.run_db_slow(function, *args)
 
 

@@ -58,6 +58,7 @@ def command(host: str, port: int, workers: int, config: Path | None) -> None:
         log_config=None,
         access_log=False,
         server_header=False,
+        reset_contextvars=True,  # Otherwise a pipelined request inherits the context of the one before it.
         timeout_keep_alive=75,
         timeout_worker_healthcheck=60,  # uvicorn kills a process that is slower to answer, along with its calls.
     )

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -41,9 +43,13 @@ def server(tmp_path_factory):
         }
         config = {
             "upstreams": upstreams,
-            "agents": {name: {"groups": list(upstreams)} for name in ("bot", "judged")},
+            "agents": {name: {"groups": list(upstreams)} for name in ("bot", "judged", "asked")},
             "tools": {"web_echo": {"targets": []}},
-            "rules": {"all": {"action": "allow"}, "pairs": {"agents": ["judged"], "when": nested, "action": "deny"}},
+            "rules": {
+                "all": {"action": "allow"},
+                "ask": {"agents": ["asked"], "action": "ask"},
+                "pairs": {"agents": ["judged"], "when": nested, "action": "deny"},
+            },
         }
         with Toolcrib(folder, config) as server:
             yield server
@@ -83,6 +89,28 @@ def test_a_large_body_that_is_not_an_object_is_refused_with_its_cause(server, la
         assert (refused.status_code, fault in refused.json()["detail"]) == (400, True)
         # The next request on that connection is read for itself.
         assert http.post(url, json={"tool": "py_echo"}).json()["state"] == "succeeded"
+
+
+def test_a_request_that_is_pipelined_behind_a_large_one_has_its_own_body(server):
+    def request(value, connection):
+        session = server.session("bot")
+        body = json.dumps({"tool": "py_echo", "arguments": {"value": value}})
+        return (
+            f"POST /api/v1/sessions/{session.id}/calls HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: {connection}\r\n"
+            f"Authorization: Bearer {session.token}\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+        ).encode()
+
+    with socket.create_connection(("127.0.0.1", server.port), 30) as link, link.makefile("rb") as answers:
+        link.sendall(request("first " * 70_000, "keep-alive") + request("second", "close"))
+        assert re.findall(rb'"text":"(\w+)', answers.read()) == [b"first", b"second"]
+
+
+def test_more_large_traced_calls_than_there_are_threads_can_be_approved_at_once(server):
+    session = server.session("asked")
+    held = [session.call("web_echo", {"text": f"{number} " * 150_000}, wait=0) for number in range(6)]
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(lambda receipt: server.post(f"/receipts/{receipt['id']}/approve", timeout=30), held))
+    assert [session.outcome(receipt)["state"] for receipt in held] == ["succeeded"] * 6
 
 
 def test_a_turn_with_large_arguments_is_answered_whole(server):
@@ -147,6 +175,43 @@ def test_a_callers_stages_share_one_thread_and_leave_the_rest_to_others():
     assert asyncio.run(crowd()) == (1, True)
 
 
+def test_a_caller_that_stops_waiting_keeps_its_turn_until_its_thread_is_done():
+    async def give_up_repeatedly():
+        may_end, started = threading.Event(), []
+        try:
+            for number in range(4):
+                work = large_values.in_thread("noisy", lambda n: (started.append(n), may_end.wait(30)), number)
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(work, 0.1)
+        finally:
+            may_end.set()
+        return await large_values.in_thread("noisy", list, started)
+
+    assert asyncio.run(give_up_repeatedly()) == [0]
+
+
+def test_a_slow_decision_is_made_again_before_the_call_is_sent(server):
+    def judge_slowly():
+        session = models.Session.objects.get(id=session_id)
+        call = Call(tool="py_echo", arguments={"value": {"to": list(range(250))}}, via=Via.API)
+        evaluate = large_values.in_thread_without_turn
+
+        async def evaluate_slowly(*args):
+            await asyncio.sleep(authorization.DECISION_LIFE_SECONDS)
+            return await evaluate(*args)
+
+        async def judge():
+            resolved = await resolution.resolve(session, call)
+            attempt = Attempt(admit.build_receipt(resolved), resolved.manifest, call.arguments, resolved.snapshot)
+            return (await authorization.decide(attempt)).outcome, authorization.is_recent(attempt)
+
+        with mock.patch.object(large_values, "in_thread_without_turn", evaluate_slowly):
+            return concurrency.run(judge())
+
+    session_id = server.session("judged").id
+    assert server.inside(judge_slowly) == ["allow", False]
+
+
 def test_a_pause_stops_the_calls_that_wait_for_their_conditions_turn(server):
     def judge_across_a_pause():
         session = models.Session.objects.get(id=session_id)
@@ -174,7 +239,7 @@ def test_a_withdrawal_while_conditions_are_being_evaluated_refuses_the_call(serv
     def judge_across_a_change():
         session = models.Session.objects.get(id=session_id)
         call = Call(tool="py_echo", arguments={"value": {"to": list(range(250))}}, via=Via.API)
-        evaluate = large_values.in_thread_at_once
+        evaluate = large_values.in_thread_without_turn
 
         async def evaluate_then_withdraw(*args):
             decision = await evaluate(*args)
@@ -189,7 +254,7 @@ def test_a_withdrawal_while_conditions_are_being_evaluated_refuses_the_call(serv
             attempt = Attempt(admit.build_receipt(resolved), resolved.manifest, call.arguments, resolved.snapshot)
             return (await authorization.decide(attempt)).refusal
 
-        with mock.patch.object(large_values, "in_thread_at_once", evaluate_then_withdraw):
+        with mock.patch.object(large_values, "in_thread_without_turn", evaluate_then_withdraw):
             refusal = concurrency.run(judge())
         if change == "pause":
             pauses.resume("agent", "judged", "admin")
@@ -205,19 +270,40 @@ def test_a_withdrawal_while_conditions_are_being_evaluated_refuses_the_call(serv
     assert server.inside(judge_across_a_change) == code
 
 
+def test_a_pause_stops_a_large_hook_that_waited_for_its_thread_after_it_was_decided(server):
+    def send_hook():
+        key = models.Credential.objects.select_related("person").filter(agent="bot").first()
+        written = {"file_path": "/srv/notes.txt", "content": "x" * 400_000}
+        sent = {"hook_event_name": "PreToolUse", "session_id": "one", "tool_name": "Write", "tool_input": written}
+        in_thread = large_values.in_thread
+
+        async def pause_before_the_last_step(caller, function, *args):
+            if function is admit.admission_request:
+                await concurrency.run_db(pauses.pause, "agent", "bot", "admin")
+            return await in_thread(caller, function, *args)
+
+        with mock.patch.object(large_values, "in_thread", pause_before_the_last_step):
+            answer, _ = concurrency.run(handling.handle(key, "", payloads.read("claude-code", sent), {}))
+        pauses.resume("agent", "bot", "admin")
+        return answer.receipt.state, answer.receipt.error_code
+
+    server.key("bot")
+    assert server.inside(send_hook) == ["refused", "paused"]
+
+
 def test_a_large_hook_takes_no_thread_outside_its_callers_turn(server):
     def send_hook():
         key = models.Credential.objects.select_related("person").filter(agent="bot").first()
         written = {"file_path": "/srv/notes.txt", "content": "x" * 400_000}
         sent = {"hook_event_name": "PreToolUse", "session_id": "one", "tool_name": "Write", "tool_input": written}
         turn = large_values.turn(large_values.Stage.THREAD, large_values.caller_of("bot", None))
-        in_thread, had_turn = large_values.in_thread_at_once, set()
+        in_thread, had_turn = large_values._submit, set()
 
         def watched(*args):
             had_turn.add(turn.locked())
             return in_thread(*args)
 
-        with mock.patch.object(large_values, "in_thread_at_once", watched):
+        with mock.patch.object(large_values, "_submit", watched):
             answer, _ = concurrency.run(handling.handle(key, "", payloads.read("claude-code", sent), {}))
         return answer.receipt.state, sorted(had_turn)
 
