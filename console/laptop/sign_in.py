@@ -15,6 +15,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from console.laptop import Failure, outages, transport
 
 WAIT_SECONDS = 600
+# With no icon named, a browser would ask for one after the listener has gone.
+_PAGE_START = '<!doctype html><html lang="en"><title>Toolcrib</title><link rel="icon" href="data:,"><p>'
 
 
 class _Listener(ThreadingTCPServer):
@@ -37,10 +39,10 @@ class _Callback(BaseHTTPRequestHandler):
             self.send_error(404)
             return
         self.send_response(200)
-        self.send_header("Content-Type", "text/plain")
+        self.send_header("Content-Type", "text/html")
         self.end_headers()
         outcome = "You allowed this machine." if answer.get("code") else "You denied the sign-in. Nothing was changed."
-        self.wfile.write(f"{outcome} You can close this page, and return to your terminal.\n".encode())
+        self.wfile.write(f"{_PAGE_START}{outcome} You can close this page, and return to your terminal.\n".encode())
         self.server.answers.put(answer)
 
     def log_message(self, *_: object) -> None:
