@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, lines, stdio_upstream, text, until
 
+pytestmark = pytest.mark.long
+
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS},
     "agents": {"bot": {"groups": ["py"]}, "asker": {"groups": ["py"]}},

@@ -14,6 +14,8 @@ from tests.support.raw_mcp_client import ANSWERING, BOTH_ERAS, META, TASKS, RawM
 from tests.support.server import Toolcrib, free_port, lines, text, until
 from tooling import models
 
+pytestmark = pytest.mark.long
+
 both_eras = pytest.mark.parametrize("era", BOTH_ERAS)
 both_upstreams = pytest.mark.parametrize("up", ["new", "old"])
 ADA = {"action": "accept", "content": {"name": "Ada"}}

@@ -17,6 +17,8 @@ from tooling.config import apply
 from tooling.core import event_kinds
 from tooling.ledger import events
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -12,6 +12,8 @@ from tests.support.server import Toolcrib, ending, free_port
 from tooling import models
 from tooling.config import snapshot_store
 
+pytestmark = pytest.mark.long
+
 SIGNING_SECRET = "c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0LXNlY3JldA=="
 
 

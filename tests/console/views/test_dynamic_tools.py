@@ -8,6 +8,8 @@ from tests.support.dynamic import ask, decide, define, factor, fresh_name, publi
 from tests.support.server import Toolcrib, ending
 from tooling import models
 
+pytestmark = pytest.mark.long
+
 CONFIG = {
     "agents": {"maker": {"groups": ["dynamic"], "project": "shop/eu"}},
 }

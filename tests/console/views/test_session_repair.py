@@ -14,6 +14,8 @@ from tooling.builtins import dynamic_versions
 from tooling.config import apply
 from tooling.core.reasons import because
 
+pytestmark = pytest.mark.long
+
 AGENTS = ("paused", "old", "outage", "bulk", "changed", "revoked", "idle")
 
 

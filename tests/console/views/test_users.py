@@ -13,6 +13,8 @@ from tests.support.server import Toolcrib, until
 from tooling import models
 from tooling.accounts import credentials
 
+pytestmark = pytest.mark.long
+
 NEW = "seven green kettles"
 USERS = {name: ["viewer"] for name in ("changer", "guessed", "borrowed", "leaver", "holder", "comer", "forgetful")}
 
