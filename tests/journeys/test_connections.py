@@ -23,6 +23,8 @@ from tooling.config import snapshot_store
 from tooling.core.config_schema import UpstreamSpec
 from tooling.runtime import secret_values
 
+pytestmark = pytest.mark.long
+
 PASTED = {"per_person": True, "headers": {"Authorization": "Bearer ${person:TOKEN}"}}
 REFUSED = ("refused", "sign_in_needed")
 OPENS_LINKS = {"elicitation": {"url": {}}}

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.server import ROOT, free_port, until
 
+pytestmark = pytest.mark.long
+
 
 @contextmanager
 def demo(program, folder):

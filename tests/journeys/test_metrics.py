@@ -16,6 +16,8 @@ from tooling.operations import metrics_store
 from tooling.sessions import end
 from tooling.telemetry import metrics
 
+pytestmark = pytest.mark.long
+
 
 def configuration():
     return {"upstreams": {"py": PYTHON_TOOLS}, "agents": {name: {"groups": ["py"]} for name in ("bot", "asker")}}

@@ -9,6 +9,8 @@ from tests.support.browser import PHONE
 from tests.support.server import PYTHON_TOOLS, Toolcrib, ending
 from tooling.core.builtin_tools import BUILTINS
 
+pytestmark = pytest.mark.long
+
 CONFIG = {
     "upstreams": {"py": PYTHON_TOOLS | {"prefix": "my"}},
     "tools": {"py_fail": {"enabled": False}},

@@ -10,6 +10,8 @@ from tests.support.server import PYTHON_TOOLS, Toolcrib, ending, lines, stdio_up
 from tooling import models
 from tooling.config import snapshot_store
 
+pytestmark = pytest.mark.long
+
 RAN, HELD, DENIED = ("succeeded", None), ("held", None), ("refused", "denied_by_rule")
 AGENTS = "ranked closed sums lapsing paced paced2 versioned few typist plain replayed".split()  # noqa: SIM905
 ADD, ECHO, APPEND = ["up_add"], ["py_echo"], ["py_append"]

@@ -12,6 +12,8 @@ import pytest
 from tests.support.server import Toolcrib, stdio_upstream
 from tooling import approvals, models
 
+pytestmark = pytest.mark.long
+
 MARKUP = '<img src=x onerror="alert(1)">\u202e'
 SCHEMA = {"type": "object"}
 ODD = {"name": f"odd/{MARKUP}", "title": MARKUP, "description": MARKUP, "inputSchema": SCHEMA | {"title": MARKUP}}

@@ -10,6 +10,8 @@ from tests.support.sample_ledger import execute, found_in
 from tests.support.server import stdio_upstream
 from tooling.operations import retention
 
+pytestmark = pytest.mark.long
+
 EVERYTHING = "2099-01-01"
 
 

@@ -12,6 +12,8 @@ from tests.support.server import Toolcrib, ending, until
 from tests.support.services import is_dead
 from tooling.core import source_analysis
 
+pytestmark = pytest.mark.long
+
 CONFIG = {"agents": {"coder": {"groups": ["dynamic", "code"]}, "another": {"groups": ["code"]}}}
 LOOP = "while True:\n    try:\n        while True: pass\n    except BaseException: pass"
 NAPS = "import time\nwhile True: time.sleep(0.2)"

@@ -13,6 +13,8 @@ from tooling.core import visibility
 from tooling.runtime import concurrency
 from tooling.upstreams import health
 
+pytestmark = pytest.mark.long
+
 CHECKS = """
 import time
 from pathlib import Path
