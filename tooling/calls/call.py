@@ -45,17 +45,15 @@ class Call:
 
     async def off_loop_if_large(self, session: Session, function: Callable[..., T], *args: Any) -> T:
         """Run a function whose cost grows with the arguments, on a thread if they are large."""
-        return await large_values.in_thread(_caller(session), function, *args) if self.is_large else function(*args)
+        if not self.is_large:
+            return function(*args)
+        return await large_values.in_thread(large_values.caller_behind(session), function, *args)
 
     def admission_turn(self, session: Session) -> AbstractAsyncContextManager[object]:
         """Return what to hold until the receipt is stored, so that a caller's large calls are admitted one by one."""
         if not self.is_large:
             return nullcontext()
-        return large_values.turn(large_values.Stage.ADMISSION, _caller(session))
-
-
-def _caller(session: Session) -> str:
-    return large_values.caller_of(session.agent, session.person)
+        return large_values.turn(large_values.Stage.ADMISSION, large_values.caller_behind(session))
 
 
 class Accepted(NamedTuple):

@@ -40,7 +40,7 @@ async def run(
     connection: answer_tracking.Connection | None,
 ) -> tuple[list[Json], list[Receipt | None]]:
     """Return the messages to send to the model, and each call's receipt. A `key` makes the turn idempotent."""
-    caller = large_values.caller_of(session.agent, session.person)
+    caller = large_values.caller_behind(session)
     uses = await large_values.run_if_large(caller, message, providers.parse_turn, format, message)
     deadline = time.monotonic() + wait
     if key and len(key) > KEY_CHARACTERS:

@@ -77,7 +77,7 @@ async def _stored_result(receipt: Receipt) -> Json | None:
         return receipts.decrypt_payload(receipt.id, "result") or receipt.stored_result
 
     is_large = receipt.result is None  # Only a small one is kept on the receipt itself.
-    return await large_values.run_db(large_values.caller_of(receipt.agent, receipt.person), is_large, read)
+    return await large_values.run_db(large_values.caller_behind(receipt), is_large, read)
 
 
 def _edit_note(receipt: Receipt, edit: Edit) -> str:

@@ -16,7 +16,7 @@ MOST_VALUES = 50_000  # that a condition may read or build. The library copies t
 MOST_COMPARISONS = 10_000_000  # in one call of a function that compares each item with each
 QUICK_SECONDS = 0.005
 QUICK_SIZE = 200  # values
-CHARACTERS_A_VALUE = 32
+CHARACTERS_A_VALUE = 32  # This much text counts as one more value towards QUICK_SIZE.
 PAUSE_SECONDS = 0.0002
 
 STEP_FUNCTION = "isPastCostLimit"

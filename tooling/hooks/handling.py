@@ -28,7 +28,7 @@ async def handle(key: Credential, user: str, hook: Hook, trace: dict[str, str]) 
     if hook.event == HookEvent.PROMPT:
         await reports.record_prompt(conversation, hook, spec)
         if hook.is_from_person:
-            caller = large_values.caller_of(conversation.session.agent, conversation.session.person)
+            caller = large_values.caller_behind(conversation.session)
             is_large = jsontext.is_large(hook.prompt)
             await large_values.run_db(caller, is_large, sources.add_user_words, conversation.session, [hook.prompt])
         await mcp_calls.forget_unmade(conversation)

@@ -52,7 +52,7 @@ async def _fingerprint(key: Credential, session: Session, tool: str, sent: Any) 
     def compute() -> str:
         return encryption.fingerprint([owner, tool, None if validation.too_deep(sent) else sent])
 
-    return await large_values.run_if_large(large_values.caller_of(session.agent, session.person), sent, compute)
+    return await large_values.run_if_large(large_values.caller_behind(session), sent, compute)
 
 
 async def _announcement(key: Credential, conversation: Conversation, hook: Hook) -> dict[str, Any]:

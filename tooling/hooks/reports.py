@@ -49,7 +49,7 @@ async def settle(conversation: Conversation, hook: Hook) -> Receipt | None:
             events.record("call.late_outcome", data | {"outcome": state, "sent": True}, receipt_id=receipt.id)
         return settled or receipt
 
-    with large_values.attempting(large_values.caller_of(receipt.agent, receipt.person)):
+    with large_values.attempting(large_values.caller_behind(receipt)):
         return await group_commit.commit(store, await _outcome_changes(receipt, conversation, hook))
 
 
@@ -91,7 +91,7 @@ async def record_prompt(conversation: Conversation, hook: Hook, spec: UpstreamSp
     data = {"characters": len(hook.prompt), "from_person": hook.is_from_person, **_outage_data(hook.outage)}
     if spec and spec.keep_prompts:
         redact = secret_values.redactor(await snapshot_store.get_recent()).text
-        caller = large_values.caller_of(conversation.session.agent, conversation.session.person)
+        caller = large_values.caller_behind(conversation.session)
         redacted = await large_values.run_if_large(caller, hook.prompt, redact, hook.prompt)
         data["text"] = jsontext.storable(redacted, PROMPT_CHARACTERS)
     if hook.outage:

@@ -20,13 +20,13 @@ from tooling.sessions import catalogs
 
 async def call_of(conversation: Conversation, hook: Hook) -> HookCall:
     """Return the call that rules judge."""
-    caller = large_values.caller_of(conversation.session.agent, conversation.session.person)
+    caller = large_values.caller_behind(conversation.session)
     return await large_values.run_if_large(caller, hook.input, arguments.call_of, hook, conversation.project)
 
 
 async def pairing_id(session: Session, hook: Hook) -> str:
     """Return what ties an after-hook to its before-hook: the application's id for the call, or else its content."""
-    caller = large_values.caller_of(session.agent, session.person)
+    caller = large_values.caller_behind(session)
     return hook.call_id or await large_values.run_if_large(caller, hook.input, _content_id, hook)
 
 

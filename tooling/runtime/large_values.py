@@ -11,10 +11,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tooling.core import jsontext
 from tooling.runtime import concurrency
+
+if TYPE_CHECKING:
+    from tooling.models import Receipt, Session
 
 T = TypeVar("T")
 
@@ -23,13 +26,13 @@ class Stage(Enum):
     """Each stage has turns of its own, so that a call in one never waits for itself in another."""
 
     REQUEST = auto()
-    LOOKUP = auto()
+    LOOKUP = auto()  # reading a receipt, whose size is not known beforehand
     ADMISSION = auto()
     RULES = auto()
     DOWNLOAD = auto()
     RESULT = auto()
     ENCODING = auto()
-    DATABASE = auto()
+    DATABASE = auto()  # reading or writing a value that is known to be large
     THREAD = auto()  # held only while a function runs, often inside the turn of another stage
 
 
@@ -46,6 +49,11 @@ def turn(stage: Stage, caller: str) -> asyncio.Semaphore:
 
 def caller_of(agent: str, person: str | None) -> str:
     return f"{agent}/{person or ''}"
+
+
+def caller_behind(record: "Session | Receipt") -> str:
+    """Return the caller whose session or call this is."""
+    return caller_of(record.agent, record.person)
 
 
 async def in_thread(caller: str, function: Callable[..., T], *args: Any) -> T:

@@ -18,8 +18,9 @@ from tooling import models
 from tooling.calls import admit, authorization, resolution
 from tooling.calls.call import Call
 from tooling.config import files
-from tooling.core.hooks import payloads
+from tooling.core.hooks import arguments, payloads
 from tooling.hooks import handling
+from tooling.hooks import resolution as hook_resolution
 from tooling.models.ledger import Via
 from tooling.operations import pauses
 from tooling.runtime import concurrency, large_values
@@ -296,12 +297,14 @@ def test_a_large_hook_takes_no_thread_outside_its_callers_turn(server):
         key = models.Credential.objects.select_related("person").filter(agent="bot").first()
         written = {"file_path": "/srv/notes.txt", "content": "x" * 400_000}
         sent = {"hook_event_name": "PreToolUse", "session_id": "one", "tool_name": "Write", "tool_input": written}
-        turn = large_values.turn(large_values.Stage.THREAD, large_values.caller_of("bot", None))
+        turn = large_values.turn(large_values.Stage.ADMISSION, large_values.caller_of("bot", None))
+        thread_turn = large_values.turn(large_values.Stage.THREAD, large_values.caller_of("bot", None))
         in_thread, had_turn = large_values._submit, set()
 
-        def watched(*args):
-            had_turn.add(turn.locked())
-            return in_thread(*args)
+        def watched(function, *args):
+            is_before_admission = function in (arguments.call_of, hook_resolution._content_id)
+            had_turn.add(thread_turn.locked() and (is_before_admission or turn.locked()))
+            return in_thread(function, *args)
 
         with mock.patch.object(large_values, "_submit", watched):
             answer, _ = concurrency.run(handling.handle(key, "", payloads.read("claude-code", sent), {}))

@@ -63,7 +63,7 @@ def leaves(value: Any, paths: Sequence[str] = ()) -> Iterator[Leaf]:
 def _as_text(part: Any) -> str:
     if isinstance(part, float) and part.is_integer():
         return str(int(part))
-    return str(part) if type(part) in (str, int) else jsontext.dumps(part)
+    return str(part) if isinstance(part, str) or type(part) is int else jsontext.dumps(part)
 
 
 def find_in_arguments(arguments: Json, targets: Sequence[str]) -> list[Value]:

@@ -40,7 +40,7 @@ class Attempt:
 
     @property
     def caller(self) -> str:
-        return large_values.caller_of(self.receipt.agent, self.receipt.person)
+        return large_values.caller_behind(self.receipt)
 
     @property
     def seconds_left(self) -> float:
